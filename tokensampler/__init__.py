@@ -1,0 +1,58 @@
+"""Exact, reproducible and fast token sampling for LLM generation loops."""
+
+from tokensampler.draw import Draw
+from tokensampler.invalid import InvalidScoresError, InvalidScoresWarning
+from tokensampler.plan import Status
+from tokensampler.sampler import Sampler
+from tokensampler.stages import (
+    DRY,
+    XTC,
+    AdaptiveP,
+    AllowedTokens,
+    BannedTokens,
+    DynamicTemperature,
+    Epsilon,
+    Eta,
+    FrequencyPenalty,
+    LogitBias,
+    MinP,
+    Mirostat,
+    PresencePenalty,
+    RepetitionPenalty,
+    Temperature,
+    TopH,
+    TopK,
+    TopNSigma,
+    TopP,
+    Typical,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DRY",
+    "XTC",
+    "AdaptiveP",
+    "AllowedTokens",
+    "BannedTokens",
+    "Draw",
+    "DynamicTemperature",
+    "Epsilon",
+    "Eta",
+    "FrequencyPenalty",
+    "InvalidScoresError",
+    "InvalidScoresWarning",
+    "LogitBias",
+    "MinP",
+    "Mirostat",
+    "PresencePenalty",
+    "RepetitionPenalty",
+    "Sampler",
+    "Status",
+    "Temperature",
+    "TopH",
+    "TopK",
+    "TopNSigma",
+    "TopP",
+    "Typical",
+]

@@ -1,0 +1,1 @@
+from tokensampler.reference import run as run

@@ -1,0 +1,147 @@
+"""One call's inputs as the caller gave them, and their reduction to a batch in host memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler.backends.arrays import Array, Framework, find_framework, to_numpy
+from tokensampler.plan import Batch, Plan
+
+KEY_BITS = {"seed": 64, "stream": 32, "position": 64}
+
+
+@dataclass(slots=True)
+class Request:
+    scores: Array
+    framework: Framework
+    seed: Any = None  # None: take one from the framework's global generator
+    stream: Any = None  # None: number the rows that seed and position do not tell apart
+    position: Any = 0
+    tokens: Any = None
+    mask: Any = None
+    state: Any = None
+    counted: bool = False  # the position comes from a counter, which mx.compile would freeze
+
+    def to_batch(self, plan: Plan) -> Batch:
+        scores = self.framework.read(self.scores)
+        rows = scores.shape[:-1]
+        seed = self.framework.fresh_seed() if self.seed is None else self.seed
+        batch = Batch(
+            scores,
+            table("the per-row settings", plan.settings, rows, 2),
+            keys(seed, self.stream, self.position, rows),
+        )
+        if self.tokens is not None:
+            batch.history = table("tokens", history(self.tokens), rows, 1)
+        if self.mask is not None:
+            batch.mask = table("mask", bitmask(self.mask), rows, 1)
+        if self.state is not None:
+            batch.state = table("state", _state(self.state), rows, 0)
+        return batch
+
+
+def table(name: str, values: NDArray[Any], rows: tuple[int, ...], inner: int) -> NDArray[Any]:
+    """A table for `Batch`. All but the last `inner` axes line up with `rows` from the first."""
+    split = values.ndim - inner
+    outer, entry = values.shape[:split], values.shape[split:]
+    while outer and outer[-1] == 1:
+        outer = outer[:-1]
+    if outer != rows[: len(outer)]:
+        if len(outer) > len(rows) or any(
+            m not in (1, n) for m, n in zip(outer, rows, strict=False)
+        ):
+            raise ValueError(
+                f"{name} must be for one row or for each, but there are "
+                f"{values.shape[:split]} of them and the scores have {rows} rows"
+            )
+        values = np.broadcast_to(values.reshape(outer + entry), rows[: len(outer)] + entry)
+        outer = rows[: len(outer)]
+    return np.require(values.reshape(math.prod(outer), *entry), requirements=("C", "A"))
+
+
+def key_part(name: str, value: Any) -> NDArray[np.uint64]:
+    """A seed, stream or position, or an array of them."""
+    bits = KEY_BITS[name]
+    if type(value) is int and 0 <= value < 1 << bits:
+        return np.array(value, np.uint64)
+    if find_framework(value):
+        array = to_numpy(value)
+        integers = array.dtype.kind in "iu"
+    else:  # as objects, since NumPy would round a list of large and small integers to floats
+        array = np.array(value, object)
+        integers = all(isinstance(x, int | np.integer) and type(x) is not bool for x in array.flat)
+    if not integers or (array.size and not 0 <= int(array.min()) <= int(array.max()) < 1 << bits):
+        raise (ValueError if integers else TypeError)(
+            f"{name} must be an integer from 0 to 2^{bits} - 1, or one for each row, "
+            f"but is {value!r}"
+        )
+    return array.astype(np.uint64)
+
+
+def check_spans(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape with as many axes as `rows`, against which it must broadcast as in NumPy."""
+    padded = (1,) * (len(rows) - len(shape)) + shape
+    extra = len(padded) - len(rows)
+    if any(m not in (1, n) for m, n in zip(padded, (1,) * extra + rows, strict=True)):
+        hint = f"; for one value a sequence, use shape ({rows[0]}, 1)" if len(rows) == 2 else ""
+        raise ValueError(
+            f"{name} has shape {shape}, which does not broadcast to the scores' {rows} rows{hint}"
+        )
+    return padded[extra:]
+
+
+def default_streams(rows: tuple[int, ...], *spans: tuple[int, ...]) -> NDArray[np.uint64]:
+    """0, 1, 2, ... in C order along the axes that none of the padded shapes spans."""
+    free = [n if all(span[axis] == 1 for span in spans) else 1 for axis, n in enumerate(rows)]
+    return np.arange(math.prod(free), dtype=np.uint64).reshape(free)
+
+
+def keys(seed: Any, stream: Any, position: Any, rows: tuple[int, ...]) -> NDArray[np.uint64]:
+    """[rows, 3]: each row's seed, stream and position."""
+    result = np.empty((*rows, 3), np.uint64)
+    spans = []
+    for column, name, value in (0, "seed", seed), (1, "stream", stream), (2, "position", position):
+        if value is not None or name != "stream":
+            part = key_part(name, value)
+            if part.ndim:
+                spans.append(check_spans(name, part.shape, rows))
+                part = part.reshape(spans[-1])
+            result[..., column] = part
+    if stream is None:
+        result[..., 1] = default_streams(rows, *spans) if result.size > 3 else 0
+    return result.reshape(-1, 3)
+
+
+def history(tokens: Any) -> NDArray[np.int64]:
+    """Token ids [..., length]. Histories of unequal length are padded on the left with -1."""
+    if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]) == 1:
+        each = [history(row) for row in tokens]
+        longest = max(map(len, each))
+        return np.stack([np.pad(row, (longest - len(row), 0), constant_values=-1) for row in each])
+    array = to_numpy(tokens)
+    if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            "tokens must be a sequence of integer ids, or one for each row, "
+            f"but has shape {array.shape} and dtype {array.dtype}"
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def bitmask(mask: Any) -> NDArray[np.int32]:
+    array = to_numpy(mask)
+    if array.ndim == 0 or array.dtype not in (np.int32, np.uint32):
+        raise TypeError(
+            "mask must be an int32 bitmask [..., ceil(V / 32)] in which bit i % 32 of word i // 32 "
+            f"allows token i, but has shape {array.shape} and dtype {array.dtype}"
+        )
+    return array.view(np.int32)
+
+
+def _state(state: Any) -> NDArray[np.float64]:
+    array = to_numpy(state)
+    if array.dtype != np.float64 or not np.isfinite(array).all():
+        raise ValueError(f"state must be the .state of an earlier draw, but is {state!r}")
+    return array

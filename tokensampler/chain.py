@@ -1,0 +1,116 @@
+"""A chain compiled to plans, with the user's hooks between them."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tokensampler import backends
+from tokensampler.backends.arrays import Array, find_framework
+from tokensampler.backends.request import Request, history
+from tokensampler.plan import Op, Outcome, Plan, Step, Want
+from tokensampler.stages.base import Stage
+from tokensampler.stages.edits import HistoryStage
+from tokensampler.stages.memory import MemoryStage
+from tokensampler.stages.settings import COUNT, UNLIMITED, Setting
+
+Hook: TypeAlias = Callable[[Any, Any], Any]
+
+_VOCAB_SIZE = dataclasses.replace(COUNT, off=UNLIMITED)
+
+
+class Chain:
+    """plans[0], hooks[0], plans[1], ..., plans[-1], and then the draw."""
+
+    def __init__(self, stages: Iterable[Stage | Hook], vocab_size: Setting) -> None:
+        if not isinstance(stages, Iterable):
+            raise TypeError(f"stages must be a list of stages and hooks, but is {stages!r}")
+        self.stages = tuple(stages)
+        self.vocab_size = _VOCAB_SIZE.check("vocab_size", vocab_size)
+        self.reads_history = next((s for s in self.stages if isinstance(s, HistoryStage)), None)
+        self.memory = next((s for s in self.stages if isinstance(s, MemoryStage)), None)
+        if any(isinstance(stage, MemoryStage) for stage in self.stages[:-1]):
+            raise ValueError(f"{self.memory} learns from the draw, so it must be the last stage")
+
+        # Every plan masks the padding, so that no hook can bring it back.
+        limit = Step(Op.VOCAB_SIZE, (_VOCAB_SIZE.as_numbers(self.vocab_size),))
+        start = [] if self.vocab_size is None else [limit]
+        runs, coins = [list(start)], 0
+        self.hooks: list[Hook] = []
+        for stage in self.stages:
+            if isinstance(stage, Stage):
+                step = stage._step()
+                if step.op == Op.XTC:
+                    step, coins = step._replace(settings=(*step.settings, coins)), coins + 1
+                runs[-1].append(step)
+            elif callable(stage) and not isinstance(stage, type):
+                self.hooks.append(stage)
+                runs.append(list(start))
+            else:
+                raise TypeError(
+                    "a stage must be one of ours, such as TopK(40), or a callable "
+                    f"(tokens, scores) -> scores, but one is {stage!r}"
+                )
+        self.plans = [Plan(steps) for steps in runs]
+        self.has_coins = coins > 0
+
+    def run(self, backend: str, request: Request, want: Want) -> Outcome:
+        if self.reads_history and request.tokens is None:
+            raise ValueError(
+                f"{self.reads_history} needs the tokens so far: pass tokens=, or in mlx-lm pass "
+                "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
+            )
+        if self.hooks and self.has_coins and request.seed is None:
+            request = dataclasses.replace(request, seed=request.framework.fresh_seed())
+        faults = None
+        for plan, hook in zip(self.plans, self.hooks, strict=False):
+            if plan.steps or request.mask is not None:
+                scores, status = _scores_after(backend, plan, request)
+                faults = status if faults is None else faults | status
+            else:
+                scores = request.framework.float32_copy(request.scores)
+            request = dataclasses.replace(request, scores=_call_hook(hook, scores, request))
+        plan = self.plans[-1]
+        outcome = backends.choose(backend, plan, request, want).run(plan, request, want)
+        if faults is not None:
+            if not isinstance(outcome.status, np.ndarray):
+                faults = request.framework.from_numpy(np.asarray(faults), request.scores)
+            outcome.status |= faults
+        return outcome
+
+
+def _scores_after(backend: str, plan: Plan, request: Request) -> tuple[Array, Any]:
+    """What a hook sees after a plan: tempered float32 scores, -inf where cut. Also the status."""
+    want = Want(scores=True)
+    if request.seed is None:  # nothing is drawn here, so leave the global generator alone
+        request = dataclasses.replace(request, seed=0)
+    outcome = backends.choose(backend, plan, request, want).run(plan, request, want)
+    scores, temperature = outcome.scores, outcome.temperature[..., None].astype(np.float32)
+    if np.any(temperature != 1):
+        with np.errstate(over="ignore", under="ignore"):
+            top = scores.max(axis=-1, keepdims=True)
+            overflows = np.isfinite(top) & np.isinf(top / temperature)
+            scores = (scores - np.where(overflows, top, np.float32(0))) / temperature
+    return request.framework.from_numpy(scores, request.scores), outcome.status
+
+
+def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
+    framework, tokens, shape = request.framework, request.tokens, tuple(scores.shape)
+    if tokens is not None:  # a copy, in case the hook writes to it
+        if framework.name == "mlx" and find_framework(tokens) is framework:
+            tokens = type(tokens)(tokens)
+        else:
+            tokens = framework.from_numpy(history(tokens).copy(), scores)
+    result = hook(tokens, scores)
+    if getattr(find_framework(result), "name", None) != framework.name:
+        raise TypeError(
+            f"the hook {hook!r} must return a {framework.name} array, "
+            f"but returned {type(result).__name__}"
+        )
+    if tuple(result.shape) != shape:
+        raise ValueError(
+            f"the hook {hook!r} must return scores of shape {shape}, "
+            f"but returned {tuple(result.shape)}"
+        )
+    return result

@@ -1,0 +1,240 @@
+"""The sampler: scores in, token out."""
+
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler import backends
+from tokensampler.backends.arrays import Array, check_shape, framework_of, to_numpy
+from tokensampler.backends.request import Request, key_part
+from tokensampler.chain import Chain, Hook
+from tokensampler.draw import Draw, make_draw
+from tokensampler.invalid import Watch
+from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.stages.base import Stage
+from tokensampler.stages.keywords import stages_from_keywords
+from tokensampler.stages.settings import Rule, Setting
+
+_TOKEN_ONLY = Want()
+_LOGPROBS = Rule(
+    "a whole number from 0 to 2^24 - 1", lambda n: 0 <= n < VOCABULARY_LIMIT, None, True
+)
+
+
+class Sampler:
+    """Draws tokens from scores [..., V] of NumPy, torch or MLX, exactly and reproducibly.
+
+    Give either keyword settings, which run in the `order` of a peer ("transformers", "mlx-lm",
+    "llama.cpp" or "vllm"), or `stages`, a list of stages and hooks `(tokens, scores) -> scores`.
+    A numeric setting is one value or one for each row, and None is off.
+
+    Args:
+        seed: an integer below 2^64, or one for each row. With None, each call takes a seed from
+            the global generator of the scores' framework.
+        vocab_size: ids from here on are padding, and are masked.
+        backend: "auto", "cpu", "metal" or "reference". All give the same tokens.
+        on_invalid: "warn" (once), "raise" or "ignore" rows with NaN, +inf or nothing to draw.
+    """
+
+    def __init__(
+        self,
+        *,
+        temperature: Setting = None,
+        top_k: Setting = None,
+        top_p: Setting = None,
+        min_p: Setting = None,
+        typical_p: Setting = None,
+        epsilon_cutoff: Setting = None,
+        eta_cutoff: Setting = None,
+        top_h: Setting = None,
+        top_n_sigma: Setting = None,
+        xtc_probability: Setting = None,
+        xtc_threshold: Setting = None,
+        min_tokens_to_keep: Setting = None,
+        repetition_penalty: Setting = None,
+        presence_penalty: Setting = None,
+        frequency_penalty: Setting = None,
+        penalty_window: Setting = None,
+        logit_bias: Mapping[int, float] | None = None,
+        banned_tokens: Collection[int] | None = None,
+        allowed_tokens: Collection[int] | None = None,
+        order: str = "transformers",
+        stages: Iterable[Stage | Hook] | None = None,
+        seed: Any = None,
+        vocab_size: Setting = None,
+        backend: str = "auto",
+        on_invalid: str = "warn",
+    ) -> None:
+        keywords = dict(locals())
+        for name in "self", "order", "stages", "seed", "vocab_size", "backend", "on_invalid":
+            del keywords[name]
+        given = [name for name, value in keywords.items() if value is not None]
+        if stages is None:
+            stages = stages_from_keywords(order, keywords)
+        elif given or order != "transformers":
+            raise ValueError(
+                f"stages= is the whole chain in its order, so {', '.join(given) or 'order'} "
+                "cannot be given with it"
+            )
+        self._chain = Chain(stages, vocab_size)
+        backends.check(backend, self._chain.plans)
+        self._seed = None if seed is None else key_part("seed", seed).tolist()
+        # An unseeded call draws at position 0, so that reseeding the framework repeats its tokens.
+        self._counts = seed is not None
+        self._backend = backend
+        self._watch = Watch(on_invalid)
+        self._lock = threading.RLock()
+        self._position = 0
+        self._state: NDArray[np.float64] | None = None
+
+    @property
+    def stages(self) -> tuple[Stage | Hook, ...]:
+        """The chain, in the order that it runs."""
+        return self._chain.stages
+
+    @property
+    def seed(self) -> Any:
+        """An integer, a list with one for each row, or None."""
+        return np.array(self._seed, np.uint64).tolist() if self._seed else self._seed
+
+    @property
+    def position(self) -> int:
+        """The position of the next call."""
+        return self._position
+
+    def __call__(
+        self, scores: Array, *, tokens: Any = None, mask: Any = None, last: bool = False
+    ) -> Array:
+        """The tokens [...] for scores [..., V] at the next position. See `draw`."""
+        request = _request(scores, last, self._seed, None, 0, tokens, mask, None, self._counts)
+        if self._chain.memory:
+            with self._lock:  # each draw needs the state of the one before
+                request.position, request.state = self._position * self._counts, self._state
+                outcome = self._run(request, _TOKEN_ONLY)
+                self._position, self._state = self._position + 1, outcome.state
+        else:
+            with self._lock:
+                request.position = self._position * self._counts
+                self._position += 1
+            outcome = self._run(request, _TOKEN_ONLY)
+        return request.framework.tokens(outcome.token, request.scores)
+
+    def reset(self) -> None:
+        """Start over: the next call is position 0, and stages forget what they learned."""
+        with self._lock:
+            self._position, self._state = 0, None
+
+    def draw(
+        self,
+        scores: Array,
+        *,
+        position: Any = 0,
+        seed: Any = None,
+        stream: Any = None,
+        tokens: Any = None,
+        mask: Any = None,
+        state: Any = None,
+        last: bool = False,
+        logprobs: int | None = None,
+    ) -> Draw:
+        """Draw at a given position, leaving the sampler as it is.
+
+        Args:
+            scores: [..., V], never changed.
+            position, seed, stream: integers, or arrays that broadcast against the leading shape.
+                `seed` replaces the sampler's. Without `stream`, the rows that seed and position
+                do not tell apart get streams 0, 1, 2, ...
+            tokens: the history, [length] for all rows or [rows, length].
+            mask: an int32 grammar bitmask [rows, ceil(V / 32)].
+            state: for a chain with memory, the `.state` of the draw at the position before.
+            last: of scores [..., T, V] of rank 3 or more, take only the last position.
+            logprobs: also report the token's log-probability, and this many of the best tokens.
+        """
+        want = _TOKEN_ONLY
+        seed = self._seed if seed is None else seed
+        request = _request(scores, last, seed, stream, position, tokens, mask, state)
+        if logprobs is not None:
+            logprobs = _LOGPROBS.check("logprobs", logprobs)
+            if not isinstance(logprobs, int):
+                raise TypeError(f"logprobs must be one number for all rows, but is {logprobs}")
+            want = Want(mass=True, top=min(logprobs, scores.shape[-1]))
+        return make_draw(self._run(request, want), request, logprobs)
+
+    def probs(
+        self,
+        scores: Array,
+        *,
+        position: Any = 0,
+        seed: Any = None,
+        stream: Any = None,
+        tokens: Any = None,
+        mask: Any = None,
+        state: Any = None,
+        last: bool = False,
+    ) -> NDArray[np.float64]:
+        """The exact distribution that `draw` samples with these arguments: float64 [..., V].
+
+        Only XTC's coin makes it depend on position, seed and stream.
+        """
+        seed = self._seed if seed is None else seed
+        if seed is None and not self._chain.has_coins:
+            seed = 0  # leave the global generator alone
+        request = _request(scores, last, seed, stream, position, tokens, mask, state)
+        outcome = self._run(request, Want(mass=True, weights=True))
+        return np.asarray(to_numpy(outcome.weights) / to_numpy(outcome.mass)[..., None])
+
+    def backend_for(self, scores: Array) -> backends.Choice:
+        """Which back end a call on these scores would use, and why."""
+        request = _request(scores, False, self._seed)
+        return backends.choice(self._backend, self._chain.plans[-1], request, _TOKEN_ONLY)
+
+    def _run(self, request: Request, want: Want) -> Outcome:
+        memory = self._chain.memory
+        if memory and request.state is None and key_part("position", request.position).any():
+            raise ValueError(
+                f"{memory} has memory: after position 0, pass state=, which is the .state of the "
+                "draw at the position before"
+            )
+        outcome = self._chain.run(self._backend, request, want)
+        self._watch.see(outcome.status)
+        return outcome
+
+    def _arguments(self) -> dict[str, Any]:
+        """The arguments that make this sampler, less those at their defaults."""
+        others = {
+            "seed": (self._seed, None),
+            "vocab_size": (self._chain.vocab_size, None),
+            "backend": (self._backend, "auto"),
+            "on_invalid": (self._watch.policy, "warn"),
+        }
+        changed = {name: value for name, (value, default) in others.items() if value != default}
+        return {"stages": list(self.stages), **changed}
+
+    def __repr__(self) -> str:
+        return f"Sampler({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            state = None if self._state is None else self._state.tolist()
+            return {"arguments": self._arguments(), "position": self._position, "state": state}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Sampler.__init__(self, **saved["arguments"])
+        self._position = saved["position"]
+        self._state = None if saved["state"] is None else np.array(saved["state"], np.float64)
+
+
+def _request(scores: Array, last: bool, *inputs: Any) -> Request:
+    framework = framework_of(scores)
+    check_shape(scores.shape)
+    if last:
+        if len(scores.shape) < 3 or scores.shape[-2] == 0:
+            raise ValueError(
+                "last=True takes the last position of scores [batch, positions, V], "
+                f"but their shape is {tuple(scores.shape)}"
+            )
+        scores = scores[..., -1, :]
+    return Request(scores, framework, *inputs)
