@@ -60,9 +60,9 @@ def exponents(scores: Floats, top: np.float32, scale: np.float32) -> Floats:
         return (scores - top) * scale
 
 
-def weights(exponent: Floats) -> NDArray[np.uint64]:
-    """round(2^40 * 2^exponent), ties to even."""
-    exponent = np.maximum(exponent, LOWEST_EXPONENT)
+def weights(exponent: Floats, bits: int = WEIGHT_BITS) -> NDArray[np.uint64]:
+    """round(2^bits * 2^exponent), ties to even, for bits up to 63."""
+    exponent = np.maximum(exponent, np.float32(-bits - 2))
     whole = np.rint(exponent)
     fraction = exponent - whole
     power = np.full_like(fraction, EXP2_COEFFICIENTS[0])
@@ -70,7 +70,7 @@ def weights(exponent: Floats) -> NDArray[np.uint64]:
         for coefficient in EXP2_COEFFICIENTS[1:]:
             power = power * fraction
             power = power + coefficient
-    scaled: Floats = np.ldexp(power, whole.astype(np.int32) + WEIGHT_BITS)
+    scaled: Floats = np.ldexp(power, whole.astype(np.int32) + bits)
     return np.rint(scaled).astype(np.uint64)
 
 
