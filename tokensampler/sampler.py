@@ -12,6 +12,9 @@ from tokensampler.backends.arrays import Array, check_shape, framework_of, to_nu
 from tokensampler.backends.request import Request, key_part
 from tokensampler.chain import Chain, Hook
 from tokensampler.draw import Draw, make_draw
+from tokensampler.explain import explain
+from tokensampler.explanation import Explanation
+from tokensampler.generation_config import stages_from_config
 from tokensampler.invalid import Watch
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
 from tokensampler.stages.base import Stage
@@ -19,6 +22,7 @@ from tokensampler.stages.keywords import stages_from_keywords
 from tokensampler.stages.settings import Rule, Setting
 
 _TOKEN_ONLY = Want()
+_OPTIONS = ("seed", "vocab_size", "backend", "on_invalid")
 _LOGPROBS = Rule(
     "a whole number from 0 to 2^24 - 1", lambda n: 0 <= n < VOCABULARY_LIMIT, None, True
 )
@@ -69,7 +73,7 @@ class Sampler:
         on_invalid: str = "warn",
     ) -> None:
         keywords = dict(locals())
-        for name in "self", "order", "stages", "seed", "vocab_size", "backend", "on_invalid":
+        for name in "self", "order", "stages", *_OPTIONS:
             del keywords[name]
         given = [name for name, value in keywords.items() if value is not None]
         if stages is None:
@@ -90,6 +94,20 @@ class Sampler:
         self._position = 0
         self._state: NDArray[np.float64] | None = None
 
+    @classmethod
+    def from_generation_config(cls, config: Any, /, **overrides: Any) -> "Sampler":
+        """The sampler that transformers' generate() would be with this config.
+
+        As there, it is greedy unless `do_sample` is true, and `top_k` defaults to 50. A setting
+        that changes the next token and that no stage can follow raises ValueError, by name.
+
+        Args:
+            config: a GenerationConfig, a dict, a JSON file or a model folder.
+            overrides: settings of the config, with None for off, or keywords of Sampler.
+        """
+        options = {name: overrides.pop(name) for name in _OPTIONS if name in overrides}
+        return cls(stages=stages_from_config(config, overrides), **options)
+
     @property
     def stages(self) -> tuple[Stage | Hook, ...]:
         """The chain, in the order that it runs."""
@@ -108,7 +126,10 @@ class Sampler:
     def __call__(
         self, scores: Array, *, tokens: Any = None, mask: Any = None, last: bool = False
     ) -> Array:
-        """The tokens [...] for scores [..., V] at the next position. See `draw`."""
+        """The tokens [...] for scores [..., V] at the next position. See `draw`.
+
+        A call that raises does not use up its position.
+        """
         request = _request(scores, last, self._seed, None, 0, tokens, mask, None, self._counts)
         if self._chain.memory:
             with self._lock:  # each draw needs the state of the one before
@@ -117,9 +138,16 @@ class Sampler:
                 self._position, self._state = self._position + 1, outcome.state
         else:
             with self._lock:
-                request.position = self._position * self._counts
+                position = self._position
                 self._position += 1
-            outcome = self._run(request, _TOKEN_ONLY)
+            request.position = position * self._counts
+            try:
+                outcome = self._run(request, _TOKEN_ONLY)
+            except BaseException:
+                with self._lock:
+                    if self._position == position + 1:  # else another thread has moved on
+                        self._position = position
+                raise
         return request.framework.tokens(outcome.token, request.scores)
 
     def reset(self) -> None:
@@ -186,18 +214,49 @@ class Sampler:
         outcome = self._run(request, Want(mass=True, weights=True))
         return np.asarray(to_numpy(outcome.weights) / to_numpy(outcome.mass)[..., None])
 
+    def explain(
+        self,
+        scores: Array,
+        *,
+        position: Any = 0,
+        seed: Any = None,
+        stream: Any = None,
+        tokens: Any = None,
+        mask: Any = None,
+        state: Any = None,
+        last: bool = False,
+        row: int | None = None,
+        tokenizer: Any = None,
+        top: int = 8,
+    ) -> Explanation:
+        """What each stage does in `draw` with these arguments. Print it, or show it in a notebook.
+
+        Args:
+            row: which row of a batch to explain, counted in C order.
+            tokenizer: anything with `decode([id])`, to show each token's text.
+            top: how many candidates to show from before the chain, and from after it.
+        """
+        seed = self._seed if seed is None else seed
+        request = _request(scores, last, seed, stream, position, tokens, mask, state)
+        self._check_state(request)
+        backend = "reference" if self._backend == "reference" else "cpu"
+        return explain(self._chain, backend, request, row, tokenizer, top)
+
     def backend_for(self, scores: Array) -> backends.Choice:
         """Which back end a call on these scores would use, and why."""
         request = _request(scores, False, self._seed)
         return backends.choice(self._backend, self._chain.plans[-1], request, _TOKEN_ONLY)
 
-    def _run(self, request: Request, want: Want) -> Outcome:
+    def _check_state(self, request: Request) -> None:
         memory = self._chain.memory
         if memory and request.state is None and key_part("position", request.position).any():
             raise ValueError(
                 f"{memory} has memory: after position 0, pass state=, which is the .state of the "
                 "draw at the position before"
             )
+
+    def _run(self, request: Request, want: Want) -> Outcome:
+        self._check_state(request)
         outcome = self._chain.run(self._backend, request, want)
         self._watch.see(outcome.status)
         return outcome

@@ -35,6 +35,9 @@ _EDITS = (
 )
 _LATE_CUTS = "epsilon_cutoff eta_cutoff"
 
+EDIT_KEYWORDS = (*_EDITS.split(), "penalty_window")
+KEYWORDS = (*_STAGES, "penalty_window", "xtc_threshold", "min_tokens_to_keep")
+
 # A stage that a peer lacks stands where it is among its neighbours in the peer that has it.
 ORDERS = {
     "transformers": f"{_EDITS} temperature top_n_sigma top_h top_k top_p min_p typical_p "
@@ -53,16 +56,16 @@ def stages_from_keywords(order: str, keywords: Mapping[str, Any]) -> tuple[Stage
     if not isinstance(order, str) or order not in ORDERS:
         raise ValueError(f"order must be one of {', '.join(map(repr, ORDERS))}, but is {order!r}")
     options = {
-        "window": WINDOW.check("penalty_window", keywords["penalty_window"]),
-        "min_tokens_to_keep": keywords["min_tokens_to_keep"],
-        "threshold": keywords["xtc_threshold"],
+        "window": WINDOW.check("penalty_window", keywords.get("penalty_window")),
+        "min_tokens_to_keep": keywords.get("min_tokens_to_keep"),
+        "threshold": keywords.get("xtc_threshold"),
     }
     options = {name: value for name, value in options.items() if value is not None}
     cuts.XTC(0, **{name: value for name, value in options.items() if name != "window"})
 
     chain = []
     for name in ORDERS[order].split():
-        if keywords[name] is not None:
+        if keywords.get(name) is not None:
             kind, off = _STAGES[name]
             own = {key: value for key, value in options.items() if key in kind.__dataclass_fields__}
             stage = kind(keywords[name], **own)
