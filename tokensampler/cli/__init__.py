@@ -1,0 +1,58 @@
+"""The `tokensampler` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tokensampler import __version__
+from tokensampler.cli.errors import CommandError, one_line
+
+_COMMANDS = {
+    "generate": "stream text from a model through mlx-lm",
+    "serve": "run mlx-lm's OpenAI-compatible server with this sampler",
+    "check": "check the back ends on this machine, or the sampler on a model's scores",
+}
+_PASSES_FLAGS_ON = {"serve"}  # to mlx-lm, which also prints their help
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="tokensampler", description="Exact, reproducible token sampling.")
+    parser.add_argument("--version", action="version", version=f"tokensampler {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary, add_help=name not in _PASSES_FLAGS_ON
+        )
+        if name in argv[:1]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args, others = parser.parse_known_args(argv)
+    if others and args.command not in _PASSES_FLAGS_ON:
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(others)}")
+    args.other_flags = others
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status."""
+    args = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        return int(args.run(args))
+    except CommandError as error:
+        print(f"tokensampler {args.command}: error: {one_line(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader has left, as `head` does: give the last flush a home
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

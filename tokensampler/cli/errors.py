@@ -1,0 +1,36 @@
+"""Failures that a user can put right, which end a command with one line and no traceback."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from tokensampler.terminal import escape_controls
+
+
+class CommandError(Exception):
+    """Ends the command with this message and exit status 2."""
+
+
+def one_line(message: str) -> str:
+    return escape_controls(" ".join(message.split()))
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CommandError(
+            f"this needs the {extra} extra: pip install 'tokensampler[{extra}]' ({error})"
+        ) from error
+
+
+@contextlib.contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Report any failure inside as that of the model: loaders raise all kinds of exception."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise CommandError(f"cannot load the model {model!r} ({reason})") from error
