@@ -1,0 +1,127 @@
+"""A processor that may keep state between calls: fresh for each request, and never rewound."""
+
+import collections
+import io
+import pickle
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokensampler.hf.histories import Ids, is_next_step, is_same_request
+
+# Of transformers' own processors, only these depend on their earlier calls.
+_STATEFUL = (
+    "DiaEOSDelayPatternLogitsProcessor",
+    "SynthIDTextWatermarkLogitsProcessor",
+    "UnbatchedClassifierFreeGuidanceLogitsProcessor",
+    "WhisperNoSpeechDetection",
+)
+_REQUESTS_REMEMBERED = 256
+
+
+def may_keep_state(processor: Any) -> bool:
+    kind = type(processor)
+    if kind.__module__ == "transformers.generation.logits_process":
+        return kind.__name__ in _STATEFUL
+    return kind is not types.FunctionType
+
+
+class Template:
+    """Makes copies of a processor as it was when wrapped. They share its models and tokenizers."""
+
+    def __init__(self, processor: Any) -> None:
+        self.name = type(processor).__name__
+        self._shared: dict[int, Any] = {}
+        self._frozen = self.freeze(processor, self._shared)
+        self._unused = [processor]
+
+    def make(self) -> Any:
+        if self._frozen is not None:
+            shared = self._shared
+
+            class Unpickler(pickle.Unpickler):
+                def persistent_load(self, key: int) -> Any:
+                    return shared[key]
+
+            return Unpickler(io.BytesIO(self._frozen)).load()
+        try:
+            return self._unused.pop()
+        except IndexError:
+            raise ValueError(
+                f"{self.name} cannot be copied, so it serves only one request: wrap a new one for "
+                "each, or pass stateless=True to wrap if it keeps nothing between calls"
+            ) from None
+
+    @staticmethod
+    def freeze(processor: Any, shared: dict[int, Any]) -> bytes | None:
+        """The state as bytes, or None if some of it is out of Python's reach."""
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, part: Any) -> int | None:
+                is_code = isinstance(part, type | types.FunctionType | types.ModuleType)
+                is_tokenizer = hasattr(part, "encode") and hasattr(part, "decode")
+                is_model = isinstance(part, torch.nn.Module) and part is not processor
+                if not (is_code or is_tokenizer or is_model):
+                    return None
+                shared[id(part)] = part
+                return id(part)
+
+        frozen = io.BytesIO()
+        try:
+            Pickler(frozen).dump(processor)
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError):
+            return None
+        return frozen.getvalue()
+
+
+class Guarded:
+    """Runs a copy of the processor. If a call has changed it, only the next step may follow.
+
+    Unless it is for `one_request`, ids that start another request get a new copy.
+    """
+
+    def __init__(self, template: Template, one_request: bool) -> None:
+        self._template, self._one_request = template, one_request
+        self._first: Ids | None = None
+        self._last: Ids
+        self._left: collections.deque[int] = collections.deque(maxlen=_REQUESTS_REMEMBERED)
+
+    def processor_for(self, ids: Ids | None) -> Any:
+        if ids is None:  # nothing tells requests apart, so only a processor without state may go on
+            ids = np.empty((0, 0), np.int64)
+            if self._first is not None and self._has_changed():
+                raise TypeError(f"{self._template.name} keeps state between calls")
+        if self._first is None:
+            self._start(ids)
+        elif not is_next_step(ids, self._last):
+            if not self._has_changed():
+                self._first = ids
+            else:
+                self._refuse_if_rewound(ids, self._first)
+                self._left.append(hash(self._last.tobytes()))
+                self._start(ids)
+        self._last = ids
+        return self._processor
+
+    def _start(self, ids: Ids) -> None:
+        self._processor = self._template.make()
+        self._first, self._untouched = ids, Template.freeze(self._processor, {})
+
+    def _has_changed(self) -> bool:
+        return self._untouched is None or self._untouched != Template.freeze(self._processor, {})
+
+    def _refuse_if_rewound(self, ids: Ids, first: Ids) -> None:
+        advice = "If what it keeps is only a cache, pass stateless=True to wrap"
+        if self._one_request or is_same_request(ids, first, self._last):
+            raise ValueError(
+                f"{self._template.name} keeps state between calls and cannot rewind, but after "
+                f"{self._last.shape[1]} tokens it was given {ids.shape[1]} that are not the next "
+                f"step: run it without a draft or assistant model. {advice}"
+            )
+        if hash(ids[:, :-1].tobytes()) in self._left:
+            raise ValueError(
+                f"{self._template.name} keeps state between calls, but several requests share it "
+                f"at once: wrap it for each, or pass it through generation_kwargs. {advice}"
+            )
