@@ -1,0 +1,93 @@
+"""Compiles the emulator's C++ into build/emulator/, once for each distinct text and command."""
+
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.tools import need
+
+HERE = Path(__file__).resolve().parent
+CACHE = HERE.parents[1] / "build" / "emulator"
+CLANG = ("clang++-19", "clang++-20", "clang++-18", "clang++")
+
+# Metal fuses a multiply and an add within a statement, so the emulator does where the CPU can.
+_CPU = Path("/proc/cpuinfo")
+_FMA = ["-mfma"] if _CPU.exists() and " fma " in _CPU.read_text() else []
+_KERNEL = ["-ffp-contract=on", "-fno-strict-aliasing", *_FMA]
+_STOP = "-fno-sanitize-recover=all"
+
+# For each mode: the flags of the kernel, those of the scheduler, and those of the link.
+MODES = {
+    "plain": (["-O2"], [], ["-shared"]),
+    "count": (["-O1", "-fsanitize-coverage=func,trace-loads"], [], ["-shared"]),
+    "address": (
+        ["-O1", "-g1", "-fsanitize=address,undefined", _STOP],
+        ["-DPROGRAM"],
+        ["-fsanitize=address,undefined"],
+    ),
+    "thread": (
+        ["-O1", "-g1", "-fsanitize=thread"],
+        ["-DPROGRAM", "-DRACES"],
+        ["-fsanitize=thread"],
+    ),
+}
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+@functools.cache
+def _toolchain(compiler):
+    version = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
+    return version, platform.machine(), headers
+
+
+def _make(compiler, arguments, text="", depends=""):
+    identity = repr((_toolchain(compiler), arguments, text, depends))
+    target = CACHE / hashlib.sha256(identity.encode()).hexdigest()[:24]
+    if not target.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            made = Path(folder, "made")
+            done = subprocess.run(
+                [compiler, *arguments, "-o", made], input=text, capture_output=True, text=True
+            )
+            if done.returncode:
+                raise CompileError(done.stderr)
+            os.replace(made, target)
+    return str(target)
+
+
+def _object(compiler, flags, text, depends=""):
+    return _make(compiler, [*flags, "-fPIC", f"-I{HERE}", "-c", "-xc++", "-"], text, depends)
+
+
+@functools.cache
+def compiler_for(mode):
+    return need(*CLANG, "g++") if mode == "plain" else need(*CLANG)
+
+
+@functools.cache
+def kernel_binary(text, mode):
+    """A library with `dispatch`, or in the sanitizers' modes a program."""
+    compiler = compiler_for(mode)
+    kernel_flags, scheduler_flags, link_flags = MODES[mode]
+    scheduler = (HERE / "scheduler.cpp").read_text()
+    objects = [
+        _object(compiler, ["-std=c++14", *_KERNEL, *kernel_flags], text),
+        _object(compiler, ["-std=c++17", "-O2", *scheduler_flags], scheduler),
+    ]
+    return _make(compiler, [*objects, *link_flags, "-Wl,-Bsymbolic"])
+
+
+def primitive_library(mx):
+    compiler, root = need("g++", *CLANG), Path(mx.__file__).parent
+    flags = ["-std=c++20", "-O0", "-DNDEBUG", f"-I{root / 'include'}"]
+    code = _object(compiler, flags, (HERE / "primitive.cpp").read_text(), mx.__version__)
+    return _make(compiler, [code, "-shared", f"-L{root}/lib", "-lmlx", f"-Wl,-rpath,{root}/lib"])

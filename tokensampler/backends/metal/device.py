@@ -1,0 +1,84 @@
+"""Whether there is a Metal GPU, and what can be learned of an MLX array without evaluating it."""
+
+import functools
+import io
+import re
+import threading
+from typing import Any
+
+from tokensampler.backends.arrays import Array
+
+OLDEST_MLX = (0, 32, 1)  # earlier kernel caches mix up dtypes and sources
+
+
+@functools.cache
+def mlx() -> Any:
+    import mlx.core
+
+    return mlx.core
+
+
+@functools.cache
+def why_missing() -> str | None:
+    try:
+        mx = mlx()
+    except ImportError:
+        return "MLX is not installed"
+    if not mx.metal.is_available():
+        return "MLX finds no Metal device"
+    if tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) < OLDEST_MLX:
+        return f"MLX {mx.__version__} is older than {'.'.join(map(str, OLDEST_MLX))}"
+    return None
+
+
+@functools.cache
+def find() -> Any:
+    """The MLX device that runs our kernels, or None."""
+    return None if why_missing() else mlx().gpu
+
+
+def available() -> bool:
+    return find() is not None
+
+
+def is_default() -> bool:
+    """MLX arrays have no device: they are "on the GPU" where operations go there by default."""
+    return bool(mlx().default_device() == find())
+
+
+_probe = threading.local()
+
+
+def _note_run(array: Array) -> Array:
+    _probe.ran = True
+    return array
+
+
+@functools.cache
+def _compiled_probe() -> Any:
+    return mlx().compile(_note_run, shapeless=True)
+
+
+def _runs_again(array: Array) -> bool:
+    for _ in range(2):
+        _probe.ran = False
+        _compiled_probe()(array)
+        if not _probe.ran:
+            return False
+    return True
+
+
+def is_traced(array: Array) -> bool:
+    """Whether the array stands for an argument of mx.compile, mx.vmap or the like.
+
+    MLX runs a compiled function's Python body once for each kind of input, but every time for
+    such an array. (And for any array while compilation is disabled.)
+    """
+    return _runs_again(array) and not _runs_again(mlx().array(0))
+
+
+def is_scheduled(array: Array) -> bool:
+    """Whether mx.eval or mx.async_eval has reached this array, which cuts it from its graph."""
+    graph = io.StringIO()
+    mlx().export_to_dot(graph, array)
+    return "->" not in graph.getvalue()
