@@ -1,6 +1,8 @@
 """Exact, reproducible and fast token sampling for LLM generation loops."""
 
+from tokensampler.cdf import categorical, categorical_search, fixed_point_cdf
 from tokensampler.draw import Draw
+from tokensampler.explanation import Explanation
 from tokensampler.invalid import InvalidScoresError, InvalidScoresWarning
 from tokensampler.plan import Status
 from tokensampler.sampler import Sampler
@@ -39,6 +41,7 @@ __all__ = [
     "DynamicTemperature",
     "Epsilon",
     "Eta",
+    "Explanation",
     "FrequencyPenalty",
     "InvalidScoresError",
     "InvalidScoresWarning",
@@ -55,4 +58,7 @@ __all__ = [
     "TopNSigma",
     "TopP",
     "Typical",
+    "categorical",
+    "categorical_search",
+    "fixed_point_cdf",
 ]
