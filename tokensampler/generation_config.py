@@ -68,7 +68,13 @@ def read_settings(config: Any) -> dict[str, Any]:
             "config must be a GenerationConfig, a dict, a JSON file or a model folder, "
             f"but got {type(config).__name__}"
         )
-    return {name: value for name, value in config.items() if value is not None}
+    settings = {name: value for name, value in config.items() if value is not None}
+    if "model_type" in settings and settings.keys().isdisjoint(_FOLLOWED):
+        raise ValueError(
+            "config describes a model and holds no sampling setting: pass the model's "
+            f"generation_config, or its {FILE_NAME}"
+        )
+    return settings
 
 
 def sampling_stages(settings: Mapping[str, Any]) -> list[Stage]:

@@ -96,7 +96,9 @@ class LogitBias(Stage):
     bias: Any  # a mapping, which is kept as sorted pairs so that it cannot change
 
     def __post_init__(self) -> None:
-        pairs = dict(self.bias) if isinstance(self.bias, tuple) else self.bias
+        pairs = self.bias
+        if isinstance(pairs, tuple) and all(isinstance(p, tuple) and len(p) == 2 for p in pairs):
+            pairs = dict(pairs)
         if not isinstance(pairs, Mapping):
             raise TypeError(f"logit_bias must map token ids to numbers, but is {self.bias!r}")
         ids = token_ids("logit_bias", pairs.keys())
