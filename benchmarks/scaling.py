@@ -1,0 +1,85 @@
+"""Time and memory at ten times the usual size, and memory over a million calls."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import max_pass, report
+from benchmarks.contestants import OURS, from_numpy, max_passes, our_sampler
+from benchmarks.inputs import SETTINGS, USUAL, Feed, model_rows
+from benchmarks.options import Options
+from benchmarks.report import microseconds, number, verdict
+from benchmarks.timing import race
+from tests.support.shared_library import BUILD
+
+SCALE = 10
+SLACK = 1.25  # for noise: how far above linear still counts as linear
+MEGABYTE = 1e6
+RESOLUTION = 0.5 * MEGABYTE  # the allocators take memory from the system in steps
+CASES = {name: SETTINGS[name] for name in ("greedy", USUAL, "T=0.8", "p=0.95", "T=1.5, p=0.95")}
+
+
+def main(options: Options) -> None:
+    report.heading("Ten times the size")
+    report.paragraph(
+        f"A long row is a real one {SCALE} times over. Growth is the ratio of the medians. It "
+        f"counts as linear within {SLACK} times of {SCALE}, or of the max pass's growth where that "
+        "is more because the scores have outgrown a cache."
+    )
+    header = ["Scores", "Setting", "µs before", "µs after", "Growth", "The max pass's", "Linear"]
+    report.table(header, _time_lines(options), labels=2)
+    report.paragraph(
+        "Memory is the rise of a fresh process's peak resident size while it samples with several "
+        f"settings. Differences below {RESOLUTION / MEGABYTE} MB are the allocator's."
+    )
+    header = ["Scores", "Their MB after", "Extra MB before", "Extra MB after", "Linear"]
+    report.table(header, _memory_lines(options))
+    calls = options.size(1_000_000, 100)
+    growth = _probe("calls", calls)
+    report.paragraph(
+        f"Over {calls:,} calls after a warm-up, the peak resident size rose by "
+        f"{growth / MEGABYTE:.2f} MB (no growth: {verdict(growth < RESOLUTION)})."
+    )
+
+
+def _shapes(options: Options) -> Iterator[tuple[str, tuple[int, int], tuple[int, int]]]:
+    size, batch = model_rows(options).shape[1], options.size(32, 1)
+    for before, after in ((1, size), (1, SCALE * size)), ((batch, size), (SCALE * batch, size)):
+        yield "[{}, {:,}] to [{}, {:,}]".format(*before, *after), before, after
+
+
+def _time_lines(options: Options) -> Iterator[list[str]]:
+    rows = model_rows(options)
+    for name, *shapes in _shapes(options):
+        if shapes[0][1] == shapes[1][1]:
+            feeds, count = [Feed(rows, batch) for batch, _ in shapes], 6
+        else:
+            feeds, count = [Feed(rows[::2]), Feed(np.tile(rows[::2], SCALE))], 32
+        for setting, stages in options.select(CASES).items():
+            before, after = (
+                race(
+                    {OURS: from_numpy(feed, our_sampler(stages)), **max_passes(feed)},
+                    options.size(count, 1),
+                )
+                for feed in feeds
+            )
+            growth = after[OURS].median / before[OURS].median
+            of_pass = max_pass.limit(after) / max_pass.limit(before)
+            times = microseconds(before[OURS].median), microseconds(after[OURS].median)
+            linear = verdict(growth <= SLACK * max(SCALE, of_pass))
+            yield [name, setting, *times, number(growth), number(of_pass), linear]
+
+
+def _memory_lines(options: Options) -> Iterator[list[str]]:
+    for name, *shapes in _shapes(options):
+        before, after = (_probe("shape", *shape) for shape in shapes)
+        sizes = 4 * np.prod(shapes[1]), before, after
+        linear = verdict(after <= SLACK * SCALE * before + RESOLUTION)
+        yield [name, *(number(size / MEGABYTE) for size in sizes), linear]
+
+
+def _probe(*arguments: object) -> int:
+    command = [sys.executable, "-m", "benchmarks.memory_probe", *map(str, arguments)]
+    return int(subprocess.check_output(command, cwd=BUILD.parent))
