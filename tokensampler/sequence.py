@@ -12,6 +12,11 @@ from tokensampler.stages.base import Stage
 from tokensampler.stages.edits import HistoryStage
 
 
+def require_sampler(sampler: object) -> None:
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r}")
+
+
 def for_request(hook: Any) -> Any:
     """The hook, or a fresh one to serve a single request if it keeps state between calls."""
     return hook._for_request() if hasattr(hook, "_for_request") else hook
@@ -47,8 +52,7 @@ class SequenceSampler:
     """
 
     def __init__(self, sampler: Sampler, *, seed: Any = None, stream: Any = None) -> None:
-        if not isinstance(sampler, Sampler):
-            raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r}")
+        require_sampler(sampler)
         stages = tuple(map(for_request, sampler.stages))
         renewed = any(new is not old for new, old in zip(stages, sampler.stages, strict=True))
         self.sampler = sampler._replace(stages=stages) if renewed else sampler

@@ -5,10 +5,9 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from tokensampler import __version__
-from tokensampler.cli.errors import CommandError, one_line
+from tokensampler.cli.errors import CommandError, Parser, one_line
 
 _COMMANDS = {
     "generate": "stream text from a model through mlx-lm",
@@ -18,13 +17,8 @@ _COMMANDS = {
 _PASSES_FLAGS_ON = {"serve"}  # to mlx-lm, which also prints their help
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
-
-
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="tokensampler", description="Exact, reproducible token sampling.")
+    parser = Parser(prog="tokensampler", description="Exact, reproducible token sampling.")
     parser.add_argument("--version", action="version", version=f"tokensampler {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():

@@ -1,15 +1,21 @@
 """Failures that a user can put right, which end a command with one line and no traceback."""
 
+import argparse
 import contextlib
 import importlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from tokensampler.terminal import escape_controls
 
 
 class CommandError(Exception):
     """Ends the command with this message and exit status 2."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
 
 
 def one_line(message: str) -> str:

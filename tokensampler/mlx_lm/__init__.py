@@ -1,5 +1,7 @@
 """The sampler in mlx-lm's generation loops."""
 
+from tokensampler.mlx_lm.batch import batch_generate
+from tokensampler.mlx_lm.pair import generation_kwargs
 from tokensampler.mlx_lm.presets import make_sampler
 
-__all__ = ["make_sampler"]
+__all__ = ["batch_generate", "generation_kwargs", "make_sampler"]
