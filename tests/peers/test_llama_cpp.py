@@ -119,3 +119,16 @@ def test_memory_follows_a_generation(stage, peer, rows):
         draws = (sampler.draw(row, position=position, state=state, seed=s) for s in range(10**5))
         state = next(draw for draw in draws if draw.token == left.token).state
     assert drift > 0.01
+
+
+@pytest.mark.parametrize(
+    ("stage", "peer"),
+    [(ts.Typical(0.45), lc.typical(0.45)), (ts.DynamicTemperature(0.5, 1.5), lc.temp_ext(1, 0.5))],
+    ids=["Typical", "DynamicTemperature"],
+)
+def test_we_differ_on_purpose_where_llama_cpp_counts_masked_ids(stage, peer):
+    row = np.log([[0.4, 0.3, 0.2, 0.1]])
+    padded = np.pad(row, ((0, 0), (0, 4)), constant_values=-np.inf)
+    ours = ts.Sampler(stages=[stage]).probs(padded)
+    assert distance(ours[:, :4], theirs([peer], row, [[]])) < ROUNDING
+    assert distance(ours, theirs([peer], padded, [[]])) > 0.01
