@@ -1,13 +1,13 @@
 """The sampler: scores in, token out."""
 
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler import backends
+from tokensampler import backends, positioned
 from tokensampler.backends.arrays import Array, check_shape, framework_of, to_numpy
 from tokensampler.backends.request import Request, key_part
 from tokensampler.chain import Chain, Hook
@@ -242,6 +242,18 @@ class Sampler:
         backend = "reference" if self._backend == "reference" else "cpu"
         return explain(self._chain, backend, request, row, tokenizer, top)
 
+    def sample_target(
+        self, logprobs: Array, *, row_ids: Sequence[int], positions: Sequence[int]
+    ) -> Array:
+        """mlx-vlm's hook: the tokens for [rows, V], each drawn at its position in stream row_id."""
+        return positioned.sample_target(self, logprobs, row_ids, positions)
+
+    def sample_proposal(
+        self, logprobs: Array, *, row_ids: Sequence[int], positions: Sequence[int]
+    ) -> Array:
+        """mlx-vlm's hook: a column of each row of a drafter's candidates, at our temperature."""
+        return positioned.sample_proposal(self, logprobs, row_ids, positions)
+
     def backend_for(self, scores: Array) -> backends.Choice:
         """Which back end a call on these scores would use, and why."""
         request = _request(scores, False, self._seed)
@@ -271,6 +283,12 @@ class Sampler:
         }
         changed = {name: value for name, (value, default) in others.items() if value != default}
         return {"stages": list(self.stages), **changed}
+
+    def _replace(self, **arguments: Any) -> "Sampler":
+        """A sampler with some arguments changed, which shares this one's single warning."""
+        other = Sampler(**{**self._arguments(), **arguments})
+        other._watch = self._watch
+        return other
 
     def __repr__(self) -> str:
         return f"Sampler({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
