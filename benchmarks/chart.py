@@ -13,12 +13,12 @@ from benchmarks.report import microseconds
 from benchmarks.timing import Timing
 
 INK, FAINT = "#24292f", "#d8dee4"
-MARKS = {  # told apart by shape too, for those who cannot by colour
-    OURS: ("o", "#0b5fd0", 9),
-    "llama.cpp": ("s", "#e08a00", 6.5),
-    "NumPy": ("D", "#11916b", 6),
-    "mlx-lm": ("^", "#b5509c", 7.5),
-    "transformers": ("v", "#6e7781", 7.5),
+MARKS = {  # shape, colour, size, and a shift off the line so that equal times both show
+    OURS: ("o", "#0b5fd0", 9, 0),
+    "llama.cpp": ("s", "#e08a00", 6.5, -0.1),
+    "NumPy": ("D", "#11916b", 6, 0.1),
+    "mlx-lm": ("^", "#b5509c", 7.5, -0.1),
+    "transformers": ("v", "#6e7781", 7.5, 0.1),
 }
 STYLE = {
     "svg.fonttype": "none",  # text stays text, and the file small
@@ -37,10 +37,11 @@ def draw(results: Mapping[str, Mapping[str, Timing]], caption: str, path: Path) 
         lines = range(len(results))
         limits = [max_pass.limit(timings) for timings in results.values()]
         axes.plot(limits, lines, "|", color=INK, markersize=14, label="one max pass", zorder=4)
-        for name, (marker, colour, size) in MARKS.items():
+        for name, (marker, colour, size, shift) in MARKS.items():
             medians = [timings[name].median for timings in results.values()]
             label = f"mlx-lm ({machine.mlx_device()} back end)" if name == "mlx-lm" else name
-            axes.plot(medians, lines, marker, color=colour, markersize=size, label=label)
+            heights = [line + shift for line in lines]
+            axes.plot(medians, heights, marker, color=colour, markersize=size, label=label)
         for line, timings in enumerate(results.values()):
             ours = timings[OURS].median
             axes.annotate(

@@ -78,7 +78,7 @@ def _race(
         contestants[f"{OURS} {kind}"] = from_torch(bits, our_sampler(stages), NARROW[kind])
         for name, contestant in able_peers(rivals, widened, stages).items():
             contestants[f"{name} {kind}"] = contestant
-    return race(contestants, count, turn=16)
+    return race(contestants, count, turn=max(2, count // 4))
 
 
 def _ratios(timings: dict[str, Timing]) -> Iterator[tuple[str, str | None]]:
