@@ -43,7 +43,7 @@ class _NumPy:
 
     def read(self, scores: Array) -> NDArray[Any]:
         if scores.dtype in _READ_IN_PLACE:
-            return scores  # type: ignore[no-any-return]
+            return np.asarray(scores)
         if scores.dtype.name == "bfloat16":  # from ml_dtypes
             return np.asarray(scores).view(np.uint16)
         return self.float32_copy(scores)
@@ -51,7 +51,7 @@ class _NumPy:
     def float32_copy(self, scores: Array) -> NDArray[np.float32]:
         if scores.dtype.kind not in "fiub" and scores.dtype.name != "bfloat16":
             raise _wrong_dtype(scores.dtype)
-        with np.errstate(over="ignore", under="ignore"):
+        with np.errstate(all="ignore"):
             return np.array(scores, np.float32)
 
     def from_numpy(self, values: NDArray[Any], like: Array) -> Array:
@@ -134,8 +134,12 @@ class _MLX:
     def tokens(self, ids: Array, like: Array) -> Array:
         return self.mx.array(ids.astype(np.uint32)) if isinstance(ids, np.ndarray) else ids
 
+    def seed_halves(self) -> Array:
+        """The low and the high half of a fresh seed, not yet evaluated."""
+        return self.mx.random.randint(0, 2**31 - 1, (2,))
+
     def fresh_seed(self) -> int:
-        halves = self.mx.random.randint(0, 2**31 - 1, (2,))
+        halves = self.seed_halves()
         self.evaluate(halves)
         low, high = halves.tolist()
         return int(high << 32 | low)
