@@ -1,5 +1,6 @@
 """Exact, reproducible and fast token sampling for LLM generation loops."""
 
+from tokensampler.backends.cpu import get_num_threads, set_num_threads
 from tokensampler.cdf import categorical, categorical_search, fixed_point_cdf
 from tokensampler.draw import Draw
 from tokensampler.explanation import Explanation
@@ -61,4 +62,6 @@ __all__ = [
     "categorical",
     "categorical_search",
     "fixed_point_cdf",
+    "get_num_threads",
+    "set_num_threads",
 ]
