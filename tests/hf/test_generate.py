@@ -147,6 +147,18 @@ def test_streamers_and_stop_strings(model, tokenizer, encode):
     assert "".join(streamer) == tokenizer.decode(output[0, 3:]) == whole[: whole.index(stop) + 3]
 
 
+@pytest.mark.parametrize("kind", ["twin", "lookup"])
+@pytest.mark.parametrize("length", range(2, 6))
+def test_drafts_do_not_run_past_a_stop_string(model, tokenizer, encode, kind, length):
+    def next_letter(tokens, scores):
+        return scores.index_fill(1, (tokens[:, -1] - 96) % 8 + 97, 100)
+
+    options = {"stop_strings": "abcdefgh"[length - 1 : length + 1], "tokenizer": tokenizer}
+    sampler, inputs = ts.Sampler(stages=[next_letter]), encode("abcdefgha")
+    output = hf.generate(model, sampler, inputs, max_new_tokens=STEPS, **options, **drafting(kind))
+    assert tokenizer.decode(output[0, 9:]) == "bcdefgh"[:length]
+
+
 def test_rows_that_end_early_leave_the_others_alone(model, encode):
     sampler = ts.Sampler(presence_penalty=1)
     first, second = (by_hand(model, sampler, b"a", STEPS, seed=seed) for seed in (1, 2))

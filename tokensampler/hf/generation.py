@@ -1,10 +1,12 @@
 """`model.generate`, or a pipeline, with the sampler in charge of every token."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from transformers import LogitsProcessorList, Pipeline
+import torch
+from transformers import LogitsProcessorList, Pipeline, StoppingCriteriaList, StopStringCriteria
 
 from tokensampler.backends.request import key_part
 from tokensampler.generation_config import SAMPLING_SETTINGS
@@ -46,6 +48,8 @@ def generate(
             "model must be a transformers model that can generate, or a pipeline, "
             f"but is a {type(model).__name__}"
         )
+    if isinstance(inputs, Mapping):  # what a tokenizer returns
+        inputs, kwargs = None, {**inputs, **kwargs}
     refuse_ignored(flatten(kwargs, model), sampler)
     return _run_model(model, processor, inputs, kwargs)
 
@@ -63,6 +67,7 @@ class _Processor(SamplerLogitsProcessor):
         self.copies, self.record = 1, False
         self.prompts_done = self.prompts_now = 0
         self.steps: Steps | None = None
+        self.stops: Any = None
 
     def _begin(self, prompt: Any, caller: Caller | None) -> Steps:
         seeds, done = self.seeds, self.prompts_done
@@ -75,6 +80,15 @@ class _Processor(SamplerLogitsProcessor):
         run = SequenceSampler(self._sampler, seed=seed, stream=stream)
         self.steps = Steps(run, prompt, caller and caller.mask, self.copies, self.record)
         return self.steps
+
+    def _vet_draft(self, input_ids: Any, scores: Any, candidates: Any) -> Any:
+        """transformers looks for a stop string only at the end of each round of accepted drafts.
+        If no draft may complete one, the model has to, and that ends the round."""
+        if self.stops is None:
+            return scores
+        recent = input_ids[:, -self.stops.maximum_token_len :].expand(len(candidates), -1)
+        completes = self.stops(torch.cat([recent, candidates[:, None]], dim=1), None)
+        return scores.index_fill(1, candidates[completes], -torch.inf)
 
 
 def _run_model(model: Any, processor: _Processor, inputs: Any, kwargs: dict[str, Any]) -> Any:
@@ -99,7 +113,9 @@ def _run_model(model: Any, processor: _Processor, inputs: Any, kwargs: dict[str,
     copies = setting("num_return_sequences")
     processor.copies = 1 if copies is None else COUNT.check("num_return_sequences", copies)
     processor.record = bool(setting("output_scores") and setting("return_dict_in_generate"))
-    processor.steps = None
+    processor.steps = processor.stops = None
+    if (stop_strings := setting("stop_strings")) and kwargs.get("tokenizer") is not None:
+        processor.stops = _stop_at(stop_strings, kwargs)
     if processor.copies > 1:
         _repeat_prompts(kwargs, processor.copies, own)
     output = model.generate(**kwargs)
@@ -109,6 +125,18 @@ def _run_model(model: Any, processor: _Processor, inputs: Any, kwargs: dict[str,
     if processor.record and getattr(output, "scores", None):
         output.scores = tuple(processor.steps.logprobs[i] for i in range(len(output.scores)))
     return output
+
+
+def _stop_at(stop_strings: Any, kwargs: dict[str, Any]) -> Any:
+    """Turn the setting into a criterion, since an assistant model inherits it and then fails."""
+    if kwargs.get("assistant_tokenizer") is not None:
+        raise ValueError(
+            "stop_strings cannot be combined with assistant_tokenizer: drafts would run past them"
+        )
+    stops = StopStringCriteria(kwargs["tokenizer"], stop_strings)
+    others = kwargs.get("stopping_criteria") or ()
+    kwargs.update(stop_strings=None, stopping_criteria=StoppingCriteriaList([*others, stops]))
+    return stops
 
 
 def _repeat_prompts(kwargs: dict[str, Any], copies: int, config: Any) -> None:

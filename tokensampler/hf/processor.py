@@ -43,11 +43,20 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
             refuse_in_processor(caller.config, self._sampler)
             self._calls[key] = self._begin(caller.prompt, caller)
             weakref.finalize(caller.config, self._calls.pop, key)
-        if _is_not_for_us(caller, scores):
-            return scores
         steps = self._calls[key]
-        drafts = caller.assistant is not None and not caller.config.do_sample
-        return (steps.propose if drafts else steps.choose)(input_ids, scores)
+        if caller.assistant is None:
+            # Prompt lookup sends ones to ask which tokens are forbidden. A draw would forbid all.
+            if caller.config.prompt_lookup_num_tokens and (scores == 1).all():
+                return self._vet_draft(input_ids, scores, input_ids.unique())
+            return steps.choose(input_ids, scores)
+        if _vocab_size(caller.assistant) != _vocab_size(caller.model):
+            return scores  # another tokenizer's ids: it drafts unaided, and the sampler verifies
+        scores = (steps.choose if caller.config.do_sample else steps.propose)(input_ids, scores)
+        return self._vet_draft(input_ids, scores, scores.argmax(dim=1))
+
+    def _vet_draft(self, input_ids: Any, scores: Any, candidates: Any) -> Any:
+        """The scores for a draft's next token, which will be one of the candidates."""
+        return scores
 
     def _steps_of_own_loop(self, input_ids: Any) -> Steps:
         ids = to_numpy(input_ids).astype(np.int64)
@@ -105,10 +114,5 @@ def _check_tensors(input_ids: Any, scores: Any) -> None:
         )
 
 
-def _is_not_for_us(caller: Caller, scores: Any) -> bool:
-    """Whether these scores can only shape a draft, which the sampler then verifies."""
-    if caller.assistant is not None:  # one with another tokenizer has ids of its own
-        sizes = (m.config.get_text_config().vocab_size for m in (caller.model, caller.assistant))
-        return len(set(sizes)) > 1
-    # Prompt lookup sends a row of ones to ask which tokens are forbidden. A draw would forbid all.
-    return bool(caller.config.prompt_lookup_num_tokens and (scores == 1).all())
+def _vocab_size(model: Any) -> Any:
+    return model.config.get_text_config().vocab_size
