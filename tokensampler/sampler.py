@@ -17,6 +17,7 @@ from tokensampler.explanation import Explanation
 from tokensampler.generation_config import stages_from_config
 from tokensampler.invalid import Watch
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.shortcut import make_shortcut
 from tokensampler.stages.base import Stage
 from tokensampler.stages.keywords import stages_from_keywords
 from tokensampler.stages.settings import Rule, Setting
@@ -86,8 +87,7 @@ class Sampler:
         self._chain = Chain(stages, vocab_size)
         backends.check(backend, self._chain.plans)
         self._seed = None if seed is None else key_part("seed", seed).tolist()
-        # An unseeded call draws at position 0, so that reseeding the framework repeats its tokens.
-        self._counts = seed is not None
+        self._shortcut = make_shortcut(self._chain, backend, self._seed)
         self._backend = backend
         self._watch = Watch(on_invalid)
         self._lock = threading.RLock()
@@ -130,25 +130,25 @@ class Sampler:
 
         A call that raises does not use up its position.
         """
-        request = _request(scores, last, self._seed, None, 0, tokens, mask, None, self._counts)
         if self._chain.memory:
             with self._lock:  # each draw needs the state of the one before
-                request.position, request.state = self._position * self._counts, self._state
-                outcome = self._run(request, _TOKEN_ONLY)
-                self._position, self._state = self._position + 1, outcome.state
-        else:
-            with self._lock:
-                position = self._position
+                token, self._state = self._call(scores, self._position, tokens, mask, last)
                 self._position += 1
-            request.position = position * self._counts
-            try:
-                outcome = self._run(request, _TOKEN_ONLY)
-            except BaseException:
-                with self._lock:
-                    if self._position == position + 1:  # else another thread has moved on
-                        self._position = position
-                raise
-        return request.framework.tokens(outcome.token, request.scores)
+            return token
+        with self._lock:
+            position = self._position
+            self._position = position + 1
+        try:
+            if self._shortcut and tokens is None and mask is None and not last:
+                token = self._shortcut(scores, position, self._watch)
+                if token is not None:
+                    return token
+            return self._call(scores, position, tokens, mask, last)[0]
+        except BaseException:
+            with self._lock:
+                if self._position == position + 1:  # else another thread has moved on
+                    self._position = position
+            raise
 
     def reset(self) -> None:
         """Start over: the next call is position 0, and stages forget what they learned."""
@@ -266,6 +266,18 @@ class Sampler:
                 f"{memory} has memory: after position 0, pass state=, which is the .state of the "
                 "draw at the position before"
             )
+
+    def _call(
+        self, scores: Array, position: int, tokens: Any, mask: Any, last: bool
+    ) -> tuple[Array, Any]:
+        """A call's tokens and the state after it."""
+        # An unseeded call draws at position 0, so that reseeding the framework repeats its tokens.
+        counts = self._seed is not None
+        inputs = self._seed, None, position * counts, tokens, mask, self._state, counts
+        request = _request(scores, last, *inputs)
+        outcome = self._chain.run(self._backend, request, _TOKEN_ONLY)
+        self._watch.see(outcome.status)
+        return request.framework.tokens(outcome.token, request.scores), outcome.state
 
     def _run(self, request: Request, want: Want) -> Outcome:
         self._check_state(request)

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+CLANG = ("clang++-19", "clang++-20", "clang++-18", "clang++")
+
 
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")

@@ -1,0 +1,113 @@
+// Cuts, and lists of the tokens that a cut leaves.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "core/kernels/arithmetic.h"
+#include "core/kernels/source.h"
+
+namespace tokensampler::TS_ISA {
+
+// Memory that is kept from call to call, never shrinks, and is not initialised: pages that no call
+// touches cost nothing. There is a spare block at the end for vectors to spill into.
+template <class T>
+class Scratch {
+ public:
+  // The contents are lost if it has to grow.
+  T* reserve(size_t count) {
+    if (count + kBlock > capacity_) {
+      items_.reset(new T[count + kBlock]);
+      capacity_ = count + kBlock;
+    }
+    return data();
+  }
+
+  T* data() const { return items_.get(); }
+  T& operator[](size_t index) const { return items_[index]; }
+
+ private:
+  std::unique_ptr<T[]> items_;
+  size_t capacity_ = 0;
+};
+
+// A prefix of the ranking: every score above `score`, and its ties up to `id`.
+struct Cut {
+  static constexpr int32_t kAllTies = INT32_MAX;
+
+  float score = -kFloatMax;
+  int32_t id = kAllTies;
+
+  bool keeps_all() const { return score == -kFloatMax && id == kAllTies; }
+  bool covers(Cut other) const {
+    return other.score > score || (other.score == score && other.id <= id);
+  }
+  TS_INLINE Ints keeps(Floats scores, Ints ids) const {
+    return (scores > score) | ((scores == score) & (ids <= id));
+  }
+  Cut with_ties(bool wanted = true) const { return {score, wanted ? kAllTies : id}; }
+};
+
+inline Cut wider(Cut a, Cut b) { return a.covers(b) ? a : b; }
+
+// Tokens in the order of their ids.
+struct List {
+  Scratch<float> scores;
+  Scratch<int32_t> ids;
+  size_t size = 0;
+
+  void start(size_t capacity) { scores.reserve(capacity), ids.reserve(capacity), size = 0; }
+
+  void push(float score, int32_t id) { scores[size] = score, ids[size++] = id; }
+
+  // Appends the lanes that `select(i)` picks of values[i...] and ids_at(i), for i below `count`.
+  // The values may be this list's own, from an index that it has not yet reached.
+  template <class Ids, class Select>
+  TS_INLINE void append(const float* values, size_t count, Ids ids_at, Select select) {
+    float* const to_scores = scores.data();
+    int32_t* const to_ids = ids.data();
+    size_t end = size;
+    for (size_t i = 0; i < count; i += kLanes) {
+      const unsigned bits = lane_bits(select(i));
+      const Ints chosen_ids = pack(ids_at(i), bits);
+      store(to_scores + end, pack(load(values + i), bits));
+      store(to_ids + end, chosen_ids);
+      end += lane_count(bits);
+    }
+    size = end;
+  }
+
+  // Masks the rest of the last block, so that whole vectors can be read.
+  void finish() {
+    const size_t padding = round_up(size, kBlock) - size;
+    std::fill_n(scores.data() + size, padding, -kInfinity);
+    std::fill_n(ids.data() + size, padding, INT32_MAX);
+  }
+
+  // Keeps the tokens whose `values`, which are the scores or stand beside them, pass the cut.
+  void keep(const float* values, Cut cut) {
+    const int32_t* const all_ids = ids.data();
+    const auto ids_at = [=](size_t i) { return load<Ints>(all_ids + i); };
+    append(scores.data(), std::exchange(size, 0), ids_at,
+           [=](size_t i) { return cut.keeps(load(values + i), ids_at(i)); });
+    finish();
+  }
+
+  void keep(Cut cut) { keep(scores.data(), cut); }
+
+  // Each token's weight, and 0 for the padding.
+  const float* weigh(Scale scale, Scratch<float>& out) const {
+    float* const weights = out.reserve(size);
+    const float* const from = scores.data();
+    for (size_t i = 0, end = size; i < end; i += kLanes) {
+      store(weights + i, scale.weight(load(from + i)));
+    }
+    return weights;
+  }
+};
+
+inline Mass total_of(const float* weights, size_t count) {
+  return exact_sum(count, [=](size_t i) { return load(weights + i); });
+}
+
+}  // namespace tokensampler::TS_ISA

@@ -1,0 +1,65 @@
+// The best tokens of a row, by count.
+#pragma once
+
+#include "core/kernels/workspace.h"
+
+namespace tokensampler::TS_ISA {
+
+// The first token with the top score, which must not be -inf.
+inline Cut best_token(Row& row) {
+  const float top = row.top();
+  Cut best;
+  row.each_block(top, [&](size_t block) {
+    const float* scores = row.read(block);
+    size_t i = 0;
+    while (!lane_bits(load(scores + i) == top)) i += kLanes;
+    i += __builtin_ctz(lane_bits(load(scores + i) == top));
+    best = {scores[i], row.id(block * kBlock + i)};
+    return false;
+  });
+  return best;
+}
+
+inline void keep_only(Row& row, Cut token) {
+  List& list = row.new_list(1);
+  list.push(token.score, token.id);
+  list.finish();
+  row.adopt_list();
+}
+
+// The cut that keeps the best k survivors, or all if there are no more.
+inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
+  Row& row = work.row;
+  if (k >= double(row.size())) return {};
+  if (k == 1) return best_token(row).with_ties(keep_ties);
+  const size_t count = size_t(k);
+
+  // The best k blocks each hold a token as good as the last one's maximum, so nothing that ranks
+  // below that token is needed, and no other block is read.
+  Cut enough;
+  if (count < row.blocks() && count <= row.live_blocks()) {
+    const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), count - 1);
+    const size_t last = edge.index * kBlock + row.length(edge.index) - 1;
+    enough = Cut{edge.value, row.id(last)}.with_ties(keep_ties);
+  }
+  const List& list = *row.gather(enough);
+  if (list.size <= count) return enough;
+  const Edge edge = work.selector.by_count(list.scores.data(), list.size, count - 1);
+  return Cut{edge.value, list.ids[edge.index]}.with_ties(keep_ties);
+}
+
+inline void keep_best(Workspace& work, double k, bool keep_ties = false) {
+  if (k == 1 && !keep_ties) return keep_only(work.row, best_token(work.row));
+  work.row.keep(best_cut(work, k, keep_ties));
+}
+
+// The best `count` survivors in order. Only they are sorted.
+inline const std::vector<Cut>& rank_best(Workspace& work, size_t count) {
+  const List& list = *work.row.gather(best_cut(work, double(count), false));
+  work.ranked.resize(list.size);
+  for (size_t i = 0; i < list.size; ++i) work.ranked[i] = {list.scores[i], list.ids[i]};
+  std::sort(work.ranked.begin(), work.ranked.end(), [](Cut a, Cut b) { return !a.covers(b); });
+  return work.ranked;
+}
+
+}  // namespace tokensampler::TS_ISA

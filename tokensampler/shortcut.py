@@ -1,0 +1,42 @@
+"""The short way to the native core, for the usual call: scores alone, one seed, no hooks.
+
+It gives the tokens that `Chain.run` would, without building a request, a batch and an outcome.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from tokensampler.backends import cpu, metal
+from tokensampler.backends.arrays import Array, check_shape, framework_of
+from tokensampler.chain import Chain
+from tokensampler.invalid import Watch
+
+Shortcut: TypeAlias = Callable[[Array, int, Watch], Array]
+"""(scores, position, watch) -> tokens, or None if the scores may be on a Metal GPU."""
+
+_IDS = np.dtype(np.int64)
+
+
+def make_shortcut(chain: Chain, backend: str, seed: object) -> Shortcut | None:
+    if backend not in ("auto", "cpu") or isinstance(seed, list) or chain.plans[0].shape:
+        return None
+    if chain.hooks or chain.memory or chain.reads_history:
+        return None
+    sample, may_use_metal = cpu.native_plan(chain.plans[0]).sample, backend == "auto"
+
+    def shortcut(scores: Array, position: int, watch: Watch) -> Array:
+        framework = framework_of(scores)
+        if may_use_metal and framework.name == "mlx" and metal.available():
+            return None
+        shape = scores.shape
+        check_shape(shape)
+        host = framework.read(scores)
+        key = (framework.fresh_seed(), 0) if seed is None else (seed, position)
+        ids = np.empty(shape[:-1], _IDS)
+        if faults := sample(host, key, ids):
+            watch.see(np.frombuffer(faults, np.uint8).reshape(ids.shape))
+        return framework.tokens(ids, scores)
+
+    return shortcut
