@@ -38,6 +38,7 @@ class Request:
             batch.history = table("tokens", history(self.tokens), rows, 1)
         if self.mask is not None:
             batch.mask = table("mask", bitmask(self.mask), rows, 1)
+            _refuse_flags(batch.mask, scores.shape[-1])
         if self.state is not None:
             batch.state = table("state", _state(self.state), rows, 0)
         return batch
@@ -117,17 +118,26 @@ def keys(seed: Any, stream: Any, position: Any, rows: tuple[int, ...]) -> NDArra
 
 def history(tokens: Any) -> NDArray[np.int64]:
     """Token ids [..., length]. Histories of unequal length are padded on the left with -1."""
-    if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]) == 1:
+    if isinstance(tokens, list | tuple) and tokens and _is_flat(tokens[0]):
         each = [history(row) for row in tokens]
         longest = max(map(len, each))
         return np.stack([np.pad(row, (longest - len(row), 0), constant_values=-1) for row in each])
-    array = to_numpy(tokens)
+    rule = "tokens must be a sequence of integer ids, or one for each row"
+    try:
+        array = to_numpy(tokens)
+    except ValueError:
+        if find_framework(tokens):
+            raise
+        raise TypeError(f"{rule}, but is unevenly nested") from None
     if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError(
-            "tokens must be a sequence of integer ids, or one for each row, "
-            f"but has shape {array.shape} and dtype {array.dtype}"
-        )
+        raise TypeError(f"{rule}, but has shape {array.shape} and dtype {array.dtype}")
     return array.astype(np.int64, copy=False)
+
+
+def _is_flat(ids: Any) -> bool:
+    if isinstance(ids, list | tuple):
+        return not ids or np.ndim(ids[0]) == 0
+    return np.ndim(ids) == 1
 
 
 def bitmask(mask: Any) -> NDArray[np.int32]:
@@ -138,6 +148,15 @@ def bitmask(mask: Any) -> NDArray[np.int32]:
             f"allows token i, but has shape {array.shape} and dtype {array.dtype}"
         )
     return array.view(np.int32)
+
+
+def _refuse_flags(mask: NDArray[np.int32], size: int) -> None:
+    """An int32 0 or 1 for each token would pass for a bitmask, and allow the wrong ones."""
+    if mask.shape[-1] == size > 1 and mask.size and not (mask & ~1).any():
+        raise ValueError(
+            f"mask must be a bitmask of {-(-size // 32)} words a row, in which bit i % 32 of word "
+            f"i // 32 allows token i, but has a word for each token ({size})"
+        )
 
 
 def _state(state: Any) -> NDArray[np.float64]:
