@@ -59,11 +59,15 @@ def scores_of(dtype):
     return rows.stored_as(dtype, ((sums - 2**17) / 17_000).astype(np.float32))
 
 
+def values_of(dtype):
+    return to_float32(scores_of(dtype))
+
+
 def answer(backend, case):
     """Weights, cut and total at position 0, then the tokens of a few keys."""
     chain, dtype = case.split()
     stages, scores = CHAINS[chain], scores_of(dtype)
-    a, b, c = np.argsort(-to_float32(scores), kind="stable")[:3].tolist()
+    a, b, c = np.argsort(-values_of(dtype), kind="stable")[:3].tolist()
     inputs = {"seed": 42, "tokens": [4, a, b, c, a, b, c, 1, a, b]}
     first = backend.run(stages, scores, Want(mass=True, top=3, weights=True), **inputs)
     inputs["seed"] = [42] * (DRAWS - 2) + [0, 2**64 - 1]
