@@ -1,0 +1,107 @@
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+import tokensampler as ts
+from tests.mlx_lm.loops import CHAINS, LENGTH, PROMPT, expected
+from tests.support.tiny_models import EOS, tiny_llama
+from tokensampler.mlx_lm import batch_generate
+
+PROMPTS = [PROMPT, PROMPT[:1], PROMPT[4:13], PROMPT]
+
+
+def batch(lm, prompts, sampler, max_tokens=LENGTH, **kwargs):
+    options = {"max_tokens": max_tokens, "return_token_ids": True, **kwargs}
+    return batch_generate(*lm, prompts, sampler, **options).token_ids
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("width", [2, 32])
+def test_each_prompt_gets_the_tokens_it_gets_alone(lm, chain, width):
+    sampler = ts.Sampler(stages=CHAINS[chain], seed=99)
+    seeds, limits = [1, 2, 2**64 - 1, 4], [LENGTH, 3, 11, 17]
+    sizes = {"completion_batch_size": width, "prefill_batch_size": width}
+    assert batch(lm, PROMPTS, sampler, limits, seeds=seeds, **sizes) == [
+        expected(lm[0], sampler, prompt, limit, seed=seed)
+        for prompt, limit, seed in zip(PROMPTS, limits, seeds, strict=True)
+    ]
+
+
+def test_one_seed_gives_each_prompt_its_own_stream(lm):
+    sampler = ts.Sampler(seed=3)
+    got = batch(lm, [PROMPT] * 3, sampler)
+    assert got == [expected(lm[0], sampler, stream=row) for row in range(3)]
+    assert got[0] != got[1] != got[2]
+
+
+def test_unseeded_prompts_differ_and_follow_mlx_s_seed(lm):
+    def run():
+        mx.random.seed(1)
+        return batch(lm, [PROMPT] * 2, ts.Sampler())
+
+    first, second = run()
+    assert [first, second] == run()
+    assert first != second
+
+
+def test_per_row_settings_and_seeds_go_to_their_prompts(lm):
+    rows = {"temperature": [0, 1.5], "top_k": [None, 3], "vocab_size": [257, 99], "seed": [5, 6]}
+    alone = [ts.Sampler(**{name: row[i] for name, row in rows.items()}) for i in range(2)]
+    assert batch(lm, [PROMPT] * 2, ts.Sampler(**rows)) == [expected(lm[0], s) for s in alone]
+
+
+def test_the_result_is_that_of_mlx_lm(lm):
+    options = {"return_token_ids": True, "return_logprobs": True, "return_prompt_caches": True}
+    theirs = mlx_lm.batch_generate(*lm, PROMPTS, max_tokens=6, **options)
+    ours = batch_generate(*lm, PROMPTS, ts.Sampler(temperature=0), max_tokens=6, **options)
+    assert type(ours) is type(theirs)
+    assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
+    np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+    assert [c[0].offset for c in ours.caches] == [c[0].offset for c in theirs.caches]
+    assert ours.stats.generation_tokens == theirs.stats.generation_tokens
+
+
+def test_texts_an_empty_batch_and_the_end_of_text(lm):
+    sampler = ts.Sampler(seed=1)
+    assert batch(lm, [bytes(PROMPT).decode()], sampler) == [expected(lm[0], sampler)]
+    assert batch(lm, [], sampler, seeds=[]) == []
+    assert batch(lm, [PROMPT], ts.Sampler(allowed_tokens=[EOS])) == [[]]
+
+
+def test_prompt_caches_with_their_tokens(lm):
+    sampler = ts.Sampler(stages=CHAINS["hook"], seed=1)
+    options = {"max_tokens": 4, "return_prompt_caches": True, "return_token_ids": True}
+    first = batch_generate(*lm, [PROMPT], sampler, **options)
+    held = PROMPT + first.token_ids[0]
+    got = batch(lm, [[7, 8]], sampler, prompt_caches=first.caches, all_tokens=[held])
+    assert got == [expected(lm[0], sampler, [*held, 7, 8])]
+
+
+def test_a_bad_row_harms_no_other(lm):
+    model = tiny_llama()
+    model.model.embed_tokens.weight[0xFF] = mx.nan
+    sampler = ts.Sampler(banned_tokens=[0xFF])
+    with pytest.warns(ts.InvalidScoresWarning):
+        got = batch((model, lm[1]), [[1, 0xFF], PROMPT], sampler, seeds=[1, 2])
+    assert got == [[0] * LENGTH, expected(model, sampler, seed=2)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seeds": [1]}, "one seed for each of the 2 prompts"),
+        ({"seeds": 1}, "one seed for each of the 2 prompts"),
+        ({"seeds": [1, -2]}, "seed must be"),
+        ({"sampler": ts.Sampler(top_k=[1, 2, 3])}, "settings for 3 rows, but there are 2"),
+        ({"sampler": None}, "sampler must be"),
+        ({"prompts": "text"}, "prompts must be a list"),
+        ({"prompts": [1, 2]}, "each of prompts must be"),
+        ({"prompts": [[1], []]}, "empty prompt"),
+        ({"all_tokens": [[1]]}, "all_tokens must be for 2"),
+        ({"max_tokens": [1]}, "max_tokens"),
+    ],
+)
+def test_bad_arguments(lm, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        batch_generate(*lm, **{"prompts": [PROMPT] * 2, "sampler": ts.Sampler(), **arguments})
