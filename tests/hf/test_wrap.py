@@ -189,3 +189,17 @@ def test_bad_arguments(arguments, message):
 def test_a_processor_must_return_scores():
     with pytest.raises(ValueError, match=r"must return a tensor of shape \(1, 12\)"):
         favoured(hf.wrap(lambda ids, scores: scores[0]), [1])
+
+
+def test_copies_share_the_model_of_classifier_free_guidance(model):
+    def guidance():
+        return transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor(2.0, model)
+
+    calls = []
+    model.register_forward_hook(lambda module, *_: calls.append(module))
+    hook, scores = hf.wrap(guidance()), torch.zeros(1, model.config.vocab_size)
+    for prompt in [1, 2], [3]:
+        stock = guidance()
+        for ids in torch.tensor([prompt]), torch.tensor([[*prompt, 4]]):
+            assert torch.equal(hook(ids, scores), stock(ids, scores).float())
+    assert calls == [model] * 8

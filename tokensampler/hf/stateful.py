@@ -1,6 +1,7 @@
 """A processor that may keep state between calls: fresh for each request, and never rewound."""
 
 import collections
+import contextlib
 import io
 import pickle
 import types
@@ -19,6 +20,7 @@ _STATEFUL = (
     "WhisperNoSpeechDetection",
 )
 _REQUESTS_REMEMBERED = 256
+_PICKLE_ERRORS = (pickle.PickleError, AttributeError, RuntimeError, TypeError, ValueError)
 
 
 def may_keep_state(processor: Any) -> bool:
@@ -38,14 +40,15 @@ class Template:
         self._unused = [processor]
 
     def make(self) -> Any:
+        shared = self._shared
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, key: int) -> Any:
+                return shared[key]
+
         if self._frozen is not None:
-            shared = self._shared
-
-            class Unpickler(pickle.Unpickler):
-                def persistent_load(self, key: int) -> Any:
-                    return shared[key]
-
-            return Unpickler(io.BytesIO(self._frozen)).load()
+            with contextlib.suppress(*_PICKLE_ERRORS):
+                return Unpickler(io.BytesIO(self._frozen)).load()
         try:
             return self._unused.pop()
         except IndexError:
@@ -71,7 +74,7 @@ class Template:
         frozen = io.BytesIO()
         try:
             Pickler(frozen).dump(processor)
-        except (pickle.PicklingError, TypeError, ValueError, RuntimeError):
+        except _PICKLE_ERRORS:
             return None
         return frozen.getvalue()
 
