@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tokensampler import backends
-from tokensampler.backends.arrays import Array, find_framework
+from tokensampler.backends.arrays import Array, find_framework, to_numpy
+from tokensampler.backends.metal import device
 from tokensampler.backends.request import Request, history
 from tokensampler.plan import Op, Outcome, Plan, Step, Want
 from tokensampler.stages.base import Stage
@@ -18,6 +19,7 @@ from tokensampler.stages.settings import COUNT, UNLIMITED, Setting
 Hook: TypeAlias = Callable[[Any, Any], Any]
 
 _VOCAB_SIZE = dataclasses.replace(COUNT, off=UNLIMITED)
+_SCORES = Want(scores=True)
 
 
 class Chain:
@@ -67,32 +69,40 @@ class Chain:
         for plan, hook in zip(self.plans, self.hooks, strict=False):
             if plan.steps or request.mask is not None:
                 scores, status = _scores_after(backend, plan, request)
-                faults = status if faults is None else faults | status
+                faults = _either(status, faults, request)
             else:
                 scores = request.framework.float32_copy(request.scores)
             request = dataclasses.replace(request, scores=_call_hook(hook, scores, request))
         plan = self.plans[-1]
         outcome = backends.choose(backend, plan, request, want).run(plan, request, want)
-        if faults is not None:
-            if not isinstance(outcome.status, np.ndarray):
-                faults = request.framework.from_numpy(np.asarray(faults), request.scores)
-            outcome.status |= faults
+        outcome.status = _either(outcome.status, faults, request)
+        if not isinstance(outcome.status, np.ndarray):
+            outcome.token = device.evaluated_with(outcome.token, outcome.status)
         return outcome
+
+    def choice(self, backend: str, request: Request) -> backends.Choice:
+        """The back end of the draw, unless a plan before a hook has to go by readback."""
+        last = backends.choice(backend, self.plans[-1], request, Want())
+        earlier = (backends.choice(backend, plan, request, _SCORES) for plan in self.plans[:-1])
+        return next((choice for choice in earlier if choice.name == "cpu" != last.name), last)
 
 
 def _scores_after(backend: str, plan: Plan, request: Request) -> tuple[Array, Any]:
     """What a hook sees after a plan: tempered float32 scores, -inf where cut. Also the status."""
-    want = Want(scores=True)
     if request.seed is None:  # nothing is drawn here, so leave the global generator alone
         request = dataclasses.replace(request, seed=0)
-    outcome = backends.choose(backend, plan, request, want).run(plan, request, want)
-    scores, temperature = outcome.scores, outcome.temperature[..., None].astype(np.float32)
-    if np.any(temperature != 1):
-        with np.errstate(over="ignore", under="ignore"):
-            top = scores.max(axis=-1, keepdims=True)
-            overflows = np.isfinite(top) & np.isinf(top / temperature)
-            scores = (scores - np.where(overflows, top, np.float32(0))) / temperature
-    return request.framework.from_numpy(scores, request.scores), outcome.status
+    return backends.choose(backend, plan, request, _SCORES).scores_after(plan, request)
+
+
+def _either(status: Any, earlier: Any, request: Request) -> Any:
+    """The flags of both, of which each can be NumPy or lazy. The result is as `status` is."""
+    if earlier is None:
+        return status
+    if isinstance(status, np.ndarray):
+        return np.asarray(status | to_numpy(earlier))
+    if isinstance(earlier, np.ndarray):
+        earlier = request.framework.from_numpy(earlier, request.scores)
+    return status | earlier
 
 
 def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:

@@ -140,3 +140,14 @@ class Outcome:
             outcome.scores = np.full(shape, -np.inf, np.float32)
             outcome.temperature = np.empty(rows)
         return outcome
+
+    def tempered_scores(self) -> NDArray[np.float32]:
+        """`scores` over their temperature, less a row's top score where that would overflow."""
+        scores: NDArray[np.float32] = self.scores
+        temperature = self.temperature[..., None].astype(np.float32)
+        if np.any(temperature != 1):
+            with np.errstate(over="ignore", under="ignore"):
+                top = scores.max(axis=-1, keepdims=True)
+                overflows = np.isfinite(top) & np.isinf(top / temperature)
+                scores = (scores - np.where(overflows, top, np.float32(0))) / temperature
+        return scores

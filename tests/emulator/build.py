@@ -8,11 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.tools import need
+from tests.support.tools import CLANG, need
 
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parents[1] / "build" / "emulator"
-CLANG = ("clang++-19", "clang++-20", "clang++-18", "clang++")
 
 # Metal fuses a multiply and an add within a statement, so the emulator does where the CPU can.
 _CPU = Path("/proc/cpuinfo")

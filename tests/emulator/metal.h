@@ -31,7 +31,6 @@ struct uint3 {
 
 namespace emulator {
 void barrier(int line);
-void share(void* memory, size_t size);
 }  // namespace emulator
 
 namespace metal {

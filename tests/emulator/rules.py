@@ -5,7 +5,7 @@ import subprocess
 
 from tests.emulator import build
 from tests.emulator.source import without_attributes
-from tests.support.tools import need
+from tests.support.tools import CLANG, need
 
 _SPACES = r"(?:device|threadgroup|thread|constant|TS_DEVICE|TS_SHARED)"
 _TYPES = r"(?:void|bool|float|u?int|u?short|u?long|u?char|u?int\d+_t|u32|u64|[A-Z]|[A-Z][a-z]\w*)"
@@ -42,9 +42,16 @@ def text_faults(text):
 
 
 _OPENCL = (
-    "-x cl -target spir64 -cl-std=clc++2021 -cl-no-stdinc -Xclang -cl-ext=-all -fsyntax-only "
+    "-x cl -target spir64 -cl-std=clc++2021 -cl-no-stdinc -fsyntax-only -Xclang -ast-dump "
+    "-Xclang -cl-ext=-all,+__opencl_c_generic_address_space "
     "-Werror -Wall -Wpre-c++17-compat -Wshorten-64-to-32 -Wsign-conversion -Wno-unknown-pragmas "
     "-Wno-unused-const-variable -Wno-pragma-once-outside-header"
+)
+# Clang copies no struct without the generic address space, which is also where it puts a pointer
+# that names none. The parameters of implicit constructors have no names.
+_GENERIC = re.compile(
+    r"(?:(?:Var|Field|Function)Decl .* (?!used |referenced )[a-z_]\w*"
+    r"|(?:CStyle|Reinterpret)CastExpr .*>) '[^']*__generic.*"
 )
 _AS_OPENCL = {
     "device": "__global",
@@ -64,9 +71,11 @@ def type_faults(source):
     defines = "".join(f"#define {name} {space}\n" for name, space in _AS_OPENCL.items())
     text = without_attributes(source.text.replace("[[kernel]]", "__kernel"))
     done = subprocess.run(
-        [need(*build.CLANG), *_OPENCL.split(), f"-I{build.HERE}", "-"],
+        [need(*CLANG), *_OPENCL.split(), f"-I{build.HERE}", "-"],
         input=f'{defines}#include "metal.h"\n#line 1 "{source.name}"\n{text}',
         capture_output=True,
         text=True,
     )
-    return done.stderr if done.returncode else ""
+    if done.returncode:
+        return done.stderr
+    return "".join(f"no address space: {line}\n" for line in _GENERIC.findall(done.stdout))

@@ -17,5 +17,6 @@ struct Thread {
 };
 
 void enter(void* const* buffers, Thread thread);  // generated for each kernel
+void share(void* memory, size_t size);            // follows each threadgroup variable
 
 }  // namespace emulator

@@ -82,3 +82,8 @@ def is_scheduled(array: Array) -> bool:
     graph = io.StringIO()
     mlx().export_to_dot(graph, array)
     return "->" not in graph.getvalue()
+
+
+def evaluated_with(array: Array, other: Array) -> Array:
+    """The array, such that evaluating it evaluates the other too."""
+    return array if is_traced(other) else mlx().depends(array, other)

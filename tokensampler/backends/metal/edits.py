@@ -1,0 +1,133 @@
+"""Edits as the words that edits.h reads. Each amount is rounded here as the reference rounds it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler.backends.arrays import Array
+from tokensampler.backends.metal.tables import word_table
+from tokensampler.plan import Op, Step
+from tokensampler.reference.arithmetic import FACTOR_LIMIT, FLOAT32_MAX, limit_factor
+from tokensampler.reference.edits import _power, _split_breakers, flush
+
+_WINDOWED = {Op.REPETITION_PENALTY: 1, Op.PRESENCE_PENALTY: 0, Op.FREQUENCY_PENALTY: 0, Op.DRY: 0}
+"""The steps whose last setting is a window, and the first setting that turns each off."""
+
+OPS = frozenset({Op.BIAS, Op.ALLOW, *_WINDOWED})
+
+# The kernel follows each repeat only until DRY's penalty stops growing, which keeps it linear in
+# the history. It takes no settings for which that could be further than this.
+LONGEST_REPEAT = 1024
+
+_ALLOW, _LISTED, _COUNTED, _SCALED, _REPEATED = range(5)
+_HEAD_WORDS, _EDIT_WORDS = 3, 6
+_LONGEST_HISTORY = 1 << 31
+
+
+class _Edit(NamedTuple):
+    kind: int
+    amounts: Any = ()  # float32
+    data: Any = ()  # uint32
+
+
+def lack(step: Step) -> str | None:
+    if step.op == Op.DRY:
+        for multiplier, base, allowed in np.broadcast(*map(np.transpose, step.settings[:3])):
+            if multiplier and allowed + _growth(multiplier / FACTOR_LIMIT, base) > LONGEST_REPEAT:
+                return f"DRY whose penalty can still grow at {LONGEST_REPEAT} repeated tokens"
+    return None
+
+
+def _growth(multiplier: float, base: float) -> float:
+    """A power of `base` from which on the penalty is constant: it stops at the largest float32."""
+    if base == 1:
+        return 0
+    bits = math.log2(FLOAT32_MAX) - math.log2(max(multiplier, 1e-300))
+    return max(bits / math.log2(base), 0) + 1
+
+
+class Edits:
+    """The edits of one phase, from each row's vocabulary size, temperature so far and steps."""
+
+    def __init__(self, rows: Sequence[tuple[int, float, list[Step]]]) -> None:
+        self._rows = [(size, t, [s for s in steps if _is_on(s)]) for size, t, steps in rows]
+        steps = [step for _, _, row in self._rows for step in row]
+        self.any = bool(steps)
+        self.window = max(map(_window, steps), default=0)
+        self._counts = any(step.op == Op.FREQUENCY_PENALTY for step in steps)
+        self._tables: dict[tuple[int, bool], Array] = {}
+
+    def table(self, history_length: int, has_mask: bool) -> Array:
+        most_seen = 1 << min(history_length, self.window).bit_length() if self._counts else 0
+        key = most_seen, has_mask
+        if key not in self._tables:
+            self._tables[key] = word_table([_words(*row, *key) for row in self._rows])
+        return self._tables[key]
+
+
+def _is_on(step: Step) -> bool:
+    return step.op not in _WINDOWED or step.settings[0] != _WINDOWED[step.op]
+
+
+def _window(step: Step) -> int:
+    return int(min(step.settings[-1], _LONGEST_HISTORY)) if step.op in _WINDOWED else 0
+
+
+def _words(
+    vocab_size: int, temperature: float, steps: list[Step], most_seen: int, has_mask: bool
+) -> NDArray[np.uint32]:
+    head, parts = [vocab_size, has_mask, len(steps)], []
+    offset = _HEAD_WORDS + _EDIT_WORDS * len(steps)
+    for step in steps:
+        kind, amounts, data = _edit(step, temperature, most_seen)
+        head += [kind, _window(step), offset, len(amounts), offset + len(amounts), len(data)]
+        parts += [np.array(amounts, np.float32).view(np.uint32), np.array(data, np.uint32)]
+        offset += len(amounts) + len(data)
+    return np.concatenate([np.array(head, np.uint32), *parts])
+
+
+def _edit(step: Step, temperature: float, most_seen: int) -> _Edit:
+    if step.op == Op.ALLOW:
+        allowed = np.zeros(max(step.ids, default=0) // 32 * 32 + 32, bool)
+        allowed[list(step.ids)] = True
+        return _Edit(_ALLOW, data=np.packbits(allowed, bitorder="little").view("<u4"))
+    if step.op == Op.BIAS:
+        order = np.argsort(step.ids)
+        values = np.array(step.values)[order]
+        amounts = np.where(values == -np.inf, values, _tempered(values, temperature))
+        return _Edit(_LISTED, amounts, np.array(step.ids)[order])
+    if step.op == Op.DRY:
+        return _dry(step, temperature)
+    penalty = step.settings[0]
+    if step.op == Op.REPETITION_PENALTY:
+        return _Edit(_SCALED, [1 / limit_factor(penalty), limit_factor(penalty)])
+    counts = np.arange(1, most_seen + 1 if step.op == Op.FREQUENCY_PENALTY else 2)
+    with np.errstate(over="ignore"):
+        return _Edit(_COUNTED, _tempered(-penalty * counts, temperature))
+
+
+def _tempered(amounts: Any, temperature: float) -> NDArray[np.float32]:
+    with np.errstate(over="ignore", under="ignore"):
+        scaled = np.clip(np.asarray(amounts) * temperature, -FLOAT32_MAX, FLOAT32_MAX)
+        return flush(scaled.astype(np.float32))
+
+
+def _dry(step: Step, temperature: float) -> _Edit:
+    multiplier, base, allowed, _ = step.settings
+    powers = range(math.ceil(_growth(multiplier * temperature, base)) + 1)
+    amounts = _tempered([-multiplier * _power(base, n) for n in powers], temperature)
+    breakers = sorted(_split_breakers(step.ids))
+    lengths = [len(breaker) for breaker in breakers]
+    data = [
+        int(allowed),
+        max(lengths, default=0),
+        len(breakers),
+        *(breaker[0] for breaker in breakers),
+        *itertools.accumulate(lengths, initial=0),
+        *itertools.chain.from_iterable(breakers),
+    ]
+    return _Edit(_REPEATED, amounts, data)

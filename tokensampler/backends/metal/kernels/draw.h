@@ -1,0 +1,108 @@
+// From the survivors' weights to a token, as in reference/draw.py.
+#include "row.h"
+
+namespace tokensampler {
+
+// A decided row may have no finite score to weigh.
+TS_FUNCTION u64 surviving_weight(Row row, Survey survey, u64 cut, u64 rank) {
+  if (rank < cut) return 0;
+  if (survey.decided) return TOP_WEIGHT;
+  return weight_of(rank, survey.top, float_of(row.program[WORD_SCALE]));
+}
+
+// Records the mass of the tile's survivors, and the rank of the last of them.
+TS_FUNCTION void weigh_tile(Group group, Row row, Survey survey, u64 cut, u32 part,
+                            TS_DEVICE u64* tile_masses, TS_DEVICE u64* tile_lasts) {
+  u64 mass = 0, last = survey.top;
+  if (survey.tile_tops[part] >= cut) {
+    if (may_survive(survey, part, group.lane, cut)) {
+      for (u32 step = 0; step < LANE_SIZE; ++step) {
+        const u64 rank = read_rank(row.scores, id_in(part, group.lane, step));
+        mass += surviving_weight(row, survey, cut, rank);
+        if (rank >= cut) last = lesser(last, rank);
+      }
+    }
+    mass = group_sums(group, mass).total;
+    last = group_min(group, last);
+  }
+  if (group.lane == 0) {
+    tile_masses[row.first_tile + part] = mass;
+    tile_lasts[row.first_tile + part] = last;
+  }
+}
+
+struct Drawn {
+  u32 token;
+  u64 mass, weight;
+  u64 last;  // the rank of the last survivor
+};
+
+// The mass of 2^bits ids: whole tiles, or a part of one.
+TS_FUNCTION u64 mass_of(Row row, Survey survey, u64 cut, const TS_DEVICE u64* tile_masses,
+                        u32 first, u32 bits) {
+  const u32 end = lesser(first + (1u << bits), row.scores.size);
+  u64 mass = 0;
+  for (u32 id = first; id < end; id += bits >= TILE_BITS ? TILE_SIZE : 1u) {
+    mass += bits >= TILE_BITS ? tile_masses[row.first_tile + id / TILE_SIZE]
+                              : surviving_weight(row, survey, cut, read_rank(row.scores, id));
+  }
+  return mass;
+}
+
+// Memory for `draw_token`: a random word for each bit, and the CDF at the edges of THREADS spans.
+TS_CONSTANT u32 DRAW_WORDS = ID_BITS + THREADS + 1;
+
+// Each round has the lanes weigh up to THREADS spans of ids, and settles the bits that pick one.
+// Bits above the row's width have no mass on their right, and stay 0.
+TS_FUNCTION Drawn draw_token(Group group, Row row, Survey survey, u64 cut, Key key,
+                             const TS_DEVICE u64* tile_masses, const TS_DEVICE u64* tile_lasts,
+                             TS_SHARED u64* words) {
+  Drawn drawn = {id_of(survey.top), TOP_WEIGHT, TOP_WEIGHT, survey.top};
+  if (survey.decided) return drawn;
+  for (u32 part = group.lane; part < row.tiles; part += THREADS) {
+    drawn.last = lesser(drawn.last, tile_lasts[row.first_tile + part]);
+  }
+  drawn.last = group_min(group, drawn.last);
+  if (group.lane < ID_BITS) words[group.lane] = random_word(key, group.lane);
+
+  TS_SHARED u64* edges = words + ID_BITS;
+  drawn.token = 0;
+  drawn.mass = 0;
+  u32 open_bits = greater(bit_length(row.scores.size - 1), 1u);
+  while (open_bits != 0) {
+    const u32 settled =
+        lesser(open_bits > TILE_BITS ? open_bits - TILE_BITS : open_bits, u32(THREAD_BITS));
+    open_bits -= settled;
+    u64 mass = 0;
+    if (group.lane < 1u << settled) {
+      const u32 first = drawn.token + (group.lane << open_bits);
+      mass = mass_of(row, survey, cut, tile_masses, first, open_bits);
+    }
+    const Sums sums = group_sums(group, mass);
+    edges[group.lane] = sums.before;
+    if (group.lane == 0) edges[THREADS] = sums.total;
+    sync_group();
+    u32 span = 0;
+    for (u32 bit = settled; bit-- != 0;) {
+      const u64 left = edges[span + (1u << bit)] - edges[span];
+      const u64 both = edges[span + (2u << bit)] - edges[span];
+      if (mulhi64(words[open_bits + bit], both) >= left) span += 1u << bit;
+    }
+    drawn.token += span << open_bits;
+    drawn.mass = greater(drawn.mass, sums.total);  // the first round's
+    drawn.weight = edges[span + 1] - edges[span];  // the last round's
+  }
+  return drawn;
+}
+
+TS_FUNCTION void write_weights(Place place, Row row, Survey survey, u64 cut,
+                               TS_DEVICE u64* weights) {
+  for (u32 step = 0; step < LANE_SIZE; ++step) {
+    const u32 id = id_in(place.part, place.lane, step);
+    if (id >= row.scores.width) break;
+    weights[u64(place.row) * row.scores.width + id] =
+        surviving_weight(row, survey, cut, read_rank(row.scores, id));
+  }
+}
+
+}  // namespace tokensampler

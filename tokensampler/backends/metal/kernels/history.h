@@ -1,0 +1,85 @@
+// The end of the token history, newest first, and the repeats in it.
+#include "group.h"
+
+namespace tokensampler {
+
+TS_CONSTANT i64 NO_TOKEN = -1;
+
+// Writes the last `width` tokens, passing over negative ids, and then NO_TOKEN.
+TS_FUNCTION void recall_tokens(Group group, Entry<i64> history, u32 width, TS_DEVICE i64* recent) {
+  u32 written = 0;
+  for (u32 seen = 0; seen < history.width && written < width; seen += THREADS) {
+    const u32 age = seen + group.lane;
+    const i64 token = age < history.width ? history.values[history.width - 1 - age] : NO_TOKEN;
+    const Sums sums = group_sums(group, token >= 0 ? u64(1) : u64(0));
+    if (token >= 0 && written + sums.before < width) recent[written + sums.before] = token;
+    written += u32(sums.total);
+  }
+  for (u32 age = written + group.lane; age < width; age += THREADS) recent[age] = NO_TOKEN;
+}
+
+// How many of the ascending `ids` are below `id`.
+TS_FUNCTION u32 count_below(const TS_DEVICE u32* ids, u32 count, i64 id) {
+  u32 low = 0;
+  while (low < count) {
+    const u32 middle = low + (count - low) / 2;
+    if (i64(ids[middle]) < id) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
+// DRY's breakers in lexical order. Breaker i is ids[starts[i]] up to ids[starts[i + 1]].
+struct Breakers {
+  u32 count;
+  const TS_DEVICE u32* firsts;
+  const TS_DEVICE u32* starts;
+  const TS_DEVICE u32* ids;
+};
+
+TS_FUNCTION bool is_breaker(Breakers breakers, i64 token) {
+  const u32 i = count_below(breakers.firsts, breakers.count, token);
+  return i < breakers.count && i64(breakers.firsts[i]) == token &&
+         breakers.starts[i + 1] - breakers.starts[i] == 1;
+}
+
+// The length of the longest breaker that starts at this age, or 0.
+TS_FUNCTION u32 breaker_length(Breakers breakers, Entry<i64> recent, u32 age) {
+  const i64 token = recent.values[age];
+  u32 longest = 0;
+  for (u32 i = count_below(breakers.firsts, breakers.count, token);
+       i < breakers.count && i64(breakers.firsts[i]) == token; ++i) {
+    const u32 start = breakers.starts[i], length = breakers.starts[i + 1] - start;
+    u32 same = 0;
+    while (same < length && same <= age &&
+           i64(breakers.ids[start + same]) == recent.values[age - same]) {
+      ++same;
+    }
+    if (same == length) longest = greater(longest, length);
+  }
+  return longest;
+}
+
+// How many tokens follow the breaker that starts last, if it starts within `reach`; at most `most`.
+TS_FUNCTION u32 tokens_since_breaker(Group group, Breakers breakers, Entry<i64> recent, u32 reach,
+                                     u32 most) {
+  u64 newest = ~u64(0);
+  for (u32 age = group.lane; age < lesser(reach, recent.width); age += THREADS) {
+    const u32 length = breaker_length(breakers, recent, age);
+    if (length != 0) newest = lesser(newest, join(age, age + 1 - length));
+  }
+  return lesser(u32(group_min(group, newest)), most);
+}
+
+// How many tokens before the one at this age equal the newest ones; at most `most`.
+TS_FUNCTION u32 repeat_length(Entry<i64> recent, u32 age, u32 most) {
+  most = lesser(most, recent.width - 1 - age);
+  u32 length = 0;
+  while (length < most && recent.values[age + 1 + length] == recent.values[length]) ++length;
+  return length;
+}
+
+}  // namespace tokensampler
