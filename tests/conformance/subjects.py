@@ -2,11 +2,12 @@
 
 import contextlib
 
+from tests import native
 from tests.conformance.harness import Subject, on_host
 from tests.emulator import metal_device
 from tokensampler import backends
 
-NAMES = ["cpu"] + ["metal"] * hasattr(backends, "METAL")
+NAMES = ["cpu", *["metal"] * hasattr(backends, "METAL"), *native.BUILDS]
 REFERENCE = Subject("reference", on_host(backends.REFERENCE), slow=True)
 
 
@@ -16,6 +17,9 @@ def start(name):
         yield REFERENCE
     elif name == "cpu":
         yield Subject(name, on_host(backends.CPU))
-    else:
+    elif name == "metal":
         with metal_device():
             yield Subject(name, on_host(backends.METAL), slow=True)
+    else:
+        build = backends.HostBackend(native.runner(name))
+        yield Subject(name, on_host(build), slow=name.startswith("neon"))

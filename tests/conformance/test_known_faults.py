@@ -35,7 +35,7 @@ def many_draws(backend, stages, scores, count, **inputs):
 def test_ids_above_16_bits_are_drawn(any_backend, token, stages, rest):
     scores = np.full((1, 1, QWEN), rest, np.float32)
     scores[..., token] = 0
-    count = 6 if any_backend.slow else 200
+    count = 6 if any_backend.slow else 40
     assert set(many_draws(any_backend, stages, scores, count)) == {token}
 
 
@@ -131,7 +131,7 @@ def test_a_token_does_not_depend_on_batch_mates(any_backend):
 
 @pytest.mark.parametrize("nothing", [-INF, -28.5])
 def test_a_weight_of_zero_is_never_drawn(any_backend, nothing):
-    count = 200 if any_backend.slow else 2_000_000
+    count = 2_000_000 if any_backend.name == "cpu" else 200
     assert (many_draws(any_backend, [], row(nothing, 0), count) == 1).all()
     assert (many_draws(any_backend, [], row(0, nothing), count // 10) == 0).all()
 

@@ -1,7 +1,9 @@
 """Hypothesis looks for a row and a chain on which a back end goes wrong."""
 
+import functools
+
+import hypothesis
 import numpy as np
-from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -50,32 +52,52 @@ SEEDS = st.integers(0, 2**64 - 1)
 WANTS = [TOKEN_ONLY, Want(mass=True, top=3, weights=True, scores=True)]
 
 
-@seed(1)
-@settings(max_examples=150)
-@given(scores=ROWS, stages=st.lists(COMMON_STAGES, max_size=4), key=SEEDS)
-def test_common_stages_equal_the_reference(backend, scores, stages, key):
-    backend.check(stages, scores, seed=key, wants=WANTS, draws=0)
+def cases(stages):
+    histories = st.lists(st.integers(-1, 4), max_size=12)
+    return st.fixed_dictionaries(dict(stages=stages, scores=ROWS, seed=SEEDS, tokens=histories))
 
 
-@seed(2)
-@settings(max_examples=200)
-@given(
-    scores=ROWS,
-    stages=st.lists(COMMON_STAGES | OTHER_STAGES, min_size=1, max_size=4),
-    ending=ENDINGS,
-    tokens=st.lists(st.integers(-1, 4), max_size=12),
-    key=SEEDS,
+COMMON_CASES = cases(st.lists(COMMON_STAGES, max_size=4))
+ANY_CASES = cases(
+    st.builds(list.__add__, st.lists(OTHER_STAGES | COMMON_STAGES, min_size=1, max_size=4), ENDINGS)
 )
-def test_any_stages_equal_the_reference(backend, scores, stages, ending, tokens, key):
-    backend.check(stages + ending, scores, seed=key, tokens=tokens, wants=WANTS, draws=0)
 
 
-@seed(3)
-@settings(max_examples=150)
-@given(scores=ROWS, stages=st.lists(COMMON_STAGES, max_size=4), key=SEEDS)
-def test_the_survivors_are_a_prefix_of_the_ranking(any_backend, scores, stages, key):
-    outcome = any_backend.run(stages, scores, WANTS[1], seed=key)
-    values = to_float32(scores).tolist()
+def search(strategy, test):
+    hypothesis.seed(1)(hypothesis.settings(max_examples=200)(hypothesis.given(strategy)(test)))()
+
+
+@functools.cache
+def examples(strategy):
+    found = []
+    search(strategy, lambda case: found.append(case))
+    return found
+
+
+def holds(strategy, test):
+    """Examples take longer to make than to run, so back ends share them until one fails."""
+    try:
+        for case in examples(strategy):
+            test(case)
+    except AssertionError:
+        search(strategy, test)  # which shrinks the failure
+        raise
+
+
+def test_common_stages_equal_the_reference(backend):
+    holds(COMMON_CASES, lambda case: backend.check(**case, wants=WANTS, draws=0))
+
+
+def test_any_stages_equal_the_reference(backend):
+    holds(ANY_CASES, lambda case: backend.check(**case, wants=WANTS, draws=0))
+
+
+def test_the_survivors_are_a_prefix_of_the_ranking(any_backend):
+    holds(COMMON_CASES, lambda case: assert_prefix(any_backend.run(**case, want=WANTS[1]), case))
+
+
+def assert_prefix(outcome, case):
+    values = to_float32(case["scores"]).tolist()
     ranked = sorted((i for i, x in enumerate(values) if x > -np.inf), key=lambda i: -values[i])
     assert bool(outcome.status & Status.NAN) == np.isnan(values).any()
     assert bool(outcome.status & Status.INFINITE) == (np.inf in values)
