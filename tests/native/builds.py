@@ -70,9 +70,10 @@ def program(build, main, sources=(), kernels=()):
     """The command that runs tests/native/`main`, linked with these files of core/ and kernels/."""
     compiler, with_avx2, launcher = _recipe(build)
     compile_ = [*compiler, *_FLAGS, *["-DTS_WITH_AVX2"] * with_avx2, "-c"]
+    mains = [str(HERE / main)] if main else []
     kernels = [str(CPU / "core" / "kernels" / name) for name in kernels]
     portable = [str(CPU / "core" / name) for name in ("isa.cpp", "threads.cpp", *sources)]
-    commands = [[*compile_, path] for path in (str(HERE / main), *portable, *kernels)]
+    commands = [[*compile_, path] for path in (*mains, *portable, *kernels)]
     commands += [[*compile_, *_AVX2, path] for path in kernels * with_avx2]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(_make, commands))

@@ -5,7 +5,7 @@ import os
 import weakref
 from typing import Any
 
-from tokensampler.backends.cpu import _core
+from tokensampler.backends.cpu import _core as _core
 from tokensampler.plan import Batch, Outcome, Plan, Want
 
 MOST_THREADS = 1024

@@ -13,10 +13,9 @@ struct Bounds {
   double upper() const { return lower + gap; }
 };
 
-// The sum of a block's weights is within a factor 1 +- kEstimateError of this, +-
-// kEstimateRounding. The cubic is off by 7.5e-5 at most, rounding the exponent by 1.3e-5, and the
-// sums by 3e-6; each weight is off by up to a half from its own rounding. tests/native checks that.
-constexpr double kEstimateError = 1e-4, kEstimateRounding = kBlock / 2;
+// How far a block's mass can be from its estimate. The cubic is off by 7.5e-5 at most, the rounded
+// exponent by 1.3e-5 and the sums by 3e-6, and each weight by a half from its own rounding.
+inline double estimate_error(double estimate) { return estimate * 1e-4 + kBlock / 2; }
 
 inline double estimate_mass(const float* scores, Scale scale) {
   // Scaled by 2^23 and biased, an exponent reads as a float with the right power of two.
@@ -117,10 +116,9 @@ class Ledger {
   }
 
   TS_INLINE void refine_block(size_t block, double bar, Scale scale) {
-    const auto error_of = [](double mass) { return mass * kEstimateError + kEstimateRounding; };
     const float* scores = row_->read(block);
-    if (2 * error_of(lower_[block]) <= bar) {
-      const double estimate = estimate_mass(scores, scale), error = error_of(estimate);
+    if (2 * estimate_error(lower_[block]) <= bar) {
+      const double estimate = estimate_mass(scores, scale), error = estimate_error(estimate);
       lower_[block] = std::max(estimate - error, 0.0), gap_[block] = 2 * error;
       if (2 * error <= bar) return;
     }

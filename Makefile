@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv and build/.
+
+# A Mac's own python3 is too old, so take the first that is new enough.
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.10; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null \
+	&& { echo $$python; break; }; done)
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+PROMPT ?= Why is the sea salty?
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PACKAGE := pyproject.toml constraints.txt CMakeLists.txt \
+	$(shell find tokensampler/backends/cpu -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find tokensampler tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.metal')
+
+.PHONY: demo test bench lint llama
+
+demo: .venv/mlx
+	$(BIN)/tokensampler generate "$$PROMPT" --temperature 0.7 --top-p 0.9 --seed 42 --max-tokens 40
+demo: export PROMPT := $(value PROMPT)
+
+test: .venv/dev llama
+	$(BIN)/pytest -q
+
+bench: .venv/dev llama
+	$(BIN)/python -m benchmarks
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error tokensampler needs Python 3.10 or later: install it, or set PYTHON))
+	$(PYTHON) -m venv .venv
+
+.venv/mlx .venv/dev: $(PACKAGE) | $(BIN)/pip
+	$(INSTALL) --editable '.[$(@F)]'
+	touch $@
+
+# llama.cpp is a peer in some tests and benchmarks, which are left out without it.
+llama: $(if $(CONDA),build/llama)
+	@$(if $(CONDA),true,echo "No micromamba, mamba or conda, so no comparison with llama.cpp.")
+
+build/llama:
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
+		'llama.cpp=9222=cpu*'
