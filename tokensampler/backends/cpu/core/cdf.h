@@ -1,0 +1,40 @@
+// Many draws from one row: reference/cdf.py. The caller provides all memory.
+#pragma once
+
+#include <cstdint>
+
+#include "core/isa.h"
+#include "core/scores.h"
+
+namespace tokensampler {
+
+// A stored CDF of 1 to 2^31 - 1 categories, and room for guide_size(size, draws) entries.
+struct CdfTable {
+  const uint64_t* cdf;
+  size_t size;
+  uint32_t* guide;
+};
+
+// The guide table has up to 2^guide_bits buckets, about one for each category or draw, whichever
+// are fewer. It has only one where so few draws would not repay a pass over the CDF.
+inline int guide_bits(size_t size, size_t draws) {
+  constexpr size_t kMostCategoriesPerDraw = 32;
+  if (draws <= size / kMostCategoriesPerDraw) return 0;
+  return 64 - __builtin_clzll(draws < size ? draws : size);
+}
+
+inline size_t guide_size(size_t size, size_t draws) {
+  return (size_t{1} << guide_bits(size, draws)) + 1;
+}
+
+TS_DECLARE(void write_cdf(const RowView& scores, uint64_t* cdf))
+
+// Given a CDF that decreases somewhere, these give meaningless indices, but all within it.
+TS_DECLARE(void search_cdf(const CdfTable& table, const uint32_t* bits, size_t count,
+                           uint32_t* found))
+TS_DECLARE(void search_cdf(const CdfTable& table, const uint64_t* bits, size_t count,
+                           uint32_t* found))
+TS_DECLARE(void draw_from_cdf(const CdfTable& table, uint64_t seed, uint32_t row, size_t count,
+                              uint32_t* found))
+
+}  // namespace tokensampler
