@@ -2,14 +2,15 @@
 
 import math
 import operator
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokensampler.backends.arrays import Array, find_framework, framework_of, to_numpy
 from tokensampler.backends.cpu import cdf as native
+from tokensampler.backends.metal import search as metal
+from tokensampler.backends.metal.device import mlx
 
 AXIS_LIMIT = 1 << 31  # exclusive, as in MLX
 
@@ -97,7 +98,7 @@ def categorical_search(cdf: Array, bits: Array) -> Array:
         ) from None
     layout = _Layout((*rows, 1), shape)
     if framework.name == "mlx" and (search := _lazy_search(cdf, bits)):
-        mx = sys.modules["mlx.core"]
+        mx = mlx()
         words = mx.broadcast_to(bits if _is_mlx(bits) else mx.array(to_numpy(bits)), shape)
         return layout.from_rows(search(cdf.reshape(layout.rows, length), layout.to_rows(words)))
     words = layout.to_rows(np.broadcast_to(to_numpy(bits), shape))
@@ -215,7 +216,7 @@ def _randomness(key: Any, seed: Any, logits: Array) -> int | Array:
         return key if _is_mlx(key) else _seed_of(key)
     if seed is None:
         if _is_mlx(logits):
-            mx = sys.modules["mlx.core"]
+            mx = mlx()
             return mx.random.randint(0, 2**31 - 1, (2,), mx.uint32)
         return framework_of(logits).fresh_seed()
     if _traced(seed):
@@ -245,7 +246,7 @@ def _traced(*values: object) -> bool:
     """Whether any is an MLX array inside a transformation. If not, they start to be evaluated."""
     if arrays := [value for value in values if _is_mlx(value)]:
         try:
-            sys.modules["mlx.core"].async_eval(arrays)
+            mlx().async_eval(arrays)
         except ValueError as error:
             if "transformation" not in str(error):
                 raise
@@ -253,10 +254,10 @@ def _traced(*values: object) -> bool:
     return False
 
 
-def _lazy_search(cdf: Array, bits: Array) -> Any:
+def _lazy_search(cdf: Array, bits: Array) -> Callable[[Array, Array], Array] | None:
     """A search of MLX tables that reads nothing back, or None if the CPU is to do it."""
     if _traced(cdf, bits):
         from tokensampler.backends import traced_cdf
 
         return traced_cdf.search
-    return None
+    return metal.search if metal.is_usable(_dtype_name(bits)) else None
