@@ -55,6 +55,36 @@ def test_a_word_within_units_of_the_fork(backend, kind, size, dtype, temperature
     assert ((tokens - fork.start) >> bit).tolist() == [0, 1]
 
 
+def test_close_calls_between_two_plateaus(backend):
+    """Among equal scores an estimate's errors add up, so try levels all through one octave."""
+    count, size = 192, 512
+    rng = np.random.default_rng(0)
+    shares = np.array([Key(aim.SEED, stream, 0).word(8) / 2**64 for stream in range(4 * count)])
+    streams = np.flatnonzero(np.abs(shares - 0.5) < 0.3)[:count]
+    misses = rng.choice([-1, 1], count) * 10 ** rng.uniform(-6, -3.7, count)
+    weights = np.empty((count, size))
+    weights[:, :256] = 2 ** rng.uniform(-4, -3, (count, 1))
+    weights[:, 0] = 1
+    right = weights[:, :256].sum(axis=1) * (1 / shares[streams] - 1) * (1 + misses)
+    weights[:, 256:] = right[:, None] / 256
+    keys = {"seed": aim.SEED, "stream": streams}
+    tokens = backend.run([], rows.log_of(weights), **keys).token
+    assert (tokens >= 256).tolist() == (misses > 0).tolist()
+
+
+@pytest.mark.parametrize("head", [1, 30])
+def test_top_p_on_an_edge_above_a_plateau(backend, head):
+    """The same for an estimate of the total."""
+    count, rng = 48, np.random.default_rng(head)
+    weights = np.empty((count, 3000))
+    weights[:] = head * 2 ** rng.uniform(-13, -12, (count, 1))
+    weights[:, : 97 * (head + 1) : 97] = np.linspace(1, 0.5, head + 1)
+    misses = rng.choice([-1, 1], count) * 10 ** rng.uniform(-5.7, -4.3, count)
+    p = weights[:, : 97 * head : 97].sum(axis=1) / weights.sum(axis=1) * (1 + misses)
+    outcome = backend.run([ts.TopP(p)], rows.log_of(weights), Want(mass=True))
+    assert outcome.cut.tolist() == (97 * (head - (misses < 0))).tolist()
+
+
 CHAINS = {
     "temperature": [ts.Temperature(0.9)],
     "top_p": [ts.TopP(0.95)],

@@ -5,6 +5,7 @@ import pytest
 
 import tokensampler as ts
 from tests.conformance import chains, rows
+from tokensampler.plan import Want
 
 each_chain = pytest.mark.parametrize("chain", chains.COMMON.values(), ids=chains.COMMON)
 each_dtype = pytest.mark.parametrize("dtype", rows.DTYPES)
@@ -27,6 +28,16 @@ def test_every_kind_of_row(backend, chain, dtype):
 def test_large_rows(backend, chain):
     kinds = ["peaked", "flat", "equal", "ties", "ascending", "mostly_masked", "one_a_block"]
     backend.check(chain, rows.make(kinds, 40_001), draws=24)
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5, 7, 8])
+def test_periodic_rows_that_mislead_a_sample(backend, period):
+    scores = rows.make(["flat"] * 2 * period, 2048 * period)
+    for phase in range(period):
+        scores[2 * phase, phase::period] += 2
+        scores[2 * phase + 1, phase::period] -= 2
+    backend.check([ts.TopP(0.9)], scores, wants=[Want(mass=True)], draws=0)
+    backend.check([ts.TopK(1500)], scores, wants=[Want(mass=True)], draws=0)
 
 
 @pytest.mark.parametrize("edge", [2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192])
