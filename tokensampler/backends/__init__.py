@@ -8,7 +8,7 @@ from tokensampler import reference
 from tokensampler.backends import cpu
 from tokensampler.backends.arrays import Array
 from tokensampler.backends.metal import device, parity, selfcheck
-from tokensampler.backends.metal.backend import METAL
+from tokensampler.backends.metal.backend import METAL as METAL
 from tokensampler.backends.metal.program import program_of
 from tokensampler.backends.request import Request
 from tokensampler.plan import Batch, Outcome, Plan, Want

@@ -43,7 +43,7 @@ def available() -> bool:
 
 def is_default() -> bool:
     """MLX arrays have no device: they are "on the GPU" where operations go there by default."""
-    return bool(mlx().default_device() == find())
+    return available() and bool(mlx().default_device() == find())
 
 
 _probe = threading.local()

@@ -20,7 +20,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 def _split(file: str, seen: set[str]) -> tuple[str, str]:
     """The text of all that a file includes, each header once, and then its own text."""
     text = (SOURCES / file).read_text(encoding="utf-8")
-    included = []
+    included: list[str] = []
     for name in _INCLUDE.findall(text):
         if name not in seen:
             seen.add(name)

@@ -15,16 +15,20 @@ _lock = threading.RLock()
 _warned: list[bool] = []
 
 
+def attempt(check: Check, *arguments: object) -> str | None:
+    try:
+        return check(*arguments)
+    except Exception as error:  # whatever it is, these kernels cannot be used
+        return f"{type(error).__name__}: {error}"
+
+
 def failure(check: Check, *variant: Hashable) -> str | None:
     """What `check(*variant)` found wrong, if anything. It runs once in a process."""
     key = (check, *variant)
     if key not in _verdicts:
         with _lock:
             if key not in _verdicts:
-                try:
-                    _verdicts[key] = check(*variant)
-                except Exception as error:  # whatever it is, these kernels cannot be used
-                    _verdicts[key] = f"{type(error).__name__}: {error}"
+                _verdicts[key] = attempt(check, *variant)
     return _verdicts[key]
 
 

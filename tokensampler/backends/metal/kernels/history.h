@@ -10,7 +10,8 @@ TS_FUNCTION void recall_tokens(Group group, Entry<i64> history, u32 width, TS_DE
   u32 written = 0;
   for (u32 seen = 0; seen < history.width && written < width; seen += THREADS) {
     const u32 age = seen + group.lane;
-    const i64 token = age < history.width ? history.values[history.width - 1 - age] : NO_TOKEN;
+    i64 token = NO_TOKEN;
+    if (age < history.width) token = history.values[history.width - 1 - age];
     const Sums sums = group_sums(group, token >= 0 ? u64(1) : u64(0));
     if (token >= 0 && written + sums.before < width) recent[written + sums.before] = token;
     written += u32(sums.total);

@@ -1,7 +1,7 @@
 // All that the other headers know of Metal. They are plain C++14 over these few names.
 
 // Weights must have the CPU's bits, so no multiply may be fused with an add.
-#pragma clang fp contract(off)
+#pragma METAL fp contract(off)
 
 #define TS_DEVICE device       // memory that every group sees
 #define TS_SHARED threadgroup  // memory of one group
