@@ -177,6 +177,8 @@ def test_an_encoder_decoder(t5, tokenizer, encode):
 
     assert rows[:2] == [by_hand(decoder, sampler, [256], STEPS, seed=1, stream=n) for n in (0, 1)]
     assert rows[2:3] == new_tokens(t5, sampler, encode("longer"), seeds=[2])
+    assistant = copy.deepcopy(t5)
+    assert rows[:1] == new_tokens(t5, sampler, encode("ab"), seeds=[1], assistant_model=assistant)
 
 
 def test_ids_given_by_position_and_embeddings(model):
