@@ -2,15 +2,16 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from benchmarks import max_pass, report
-from benchmarks.contestants import OURS, from_numpy, max_passes, our_sampler
+from benchmarks.contestants import fed, from_numpy, max_passes, our_sampler
 from benchmarks.inputs import SETTINGS, USUAL, Feed, model_rows
 from benchmarks.options import Options
-from benchmarks.report import microseconds, number, verdict
+from benchmarks.report import at_most, microseconds, number, verdict
 from benchmarks.timing import race
 from tests.support.shared_library import BUILD
 
@@ -24,11 +25,11 @@ CASES = {name: SETTINGS[name] for name in ("greedy", USUAL, "T=0.8", "p=0.95", "
 def main(options: Options) -> None:
     report.heading("Ten times the size")
     report.paragraph(
-        f"A long row is a real one {SCALE} times over. Growth is the ratio of the medians. It "
-        f"counts as linear within {SLACK} times of {SCALE}, or of the max pass's growth where that "
-        "is more because the scores have outgrown a cache."
+        f"A long row is a real one {SCALE} times over. One call on a large input is timed against "
+        f"{SCALE} calls on its parts, which lie in the same memory: the ratio is 1 if time is "
+        "linear, whatever the caches hold. Medians."
     )
-    header = ["Scores", "Setting", "µs before", "µs after", "Growth", "The max pass's", "Linear"]
+    header = ["Scores", "Setting", "µs in parts", "µs whole", "Times one max pass", "Whole / parts"]
     report.table(header, _time_lines(options), labels=2)
     report.paragraph(
         "Memory is the rise of a fresh process's peak resident size while it samples with several "
@@ -51,25 +52,26 @@ def _shapes(options: Options) -> Iterator[tuple[str, tuple[int, int], tuple[int,
 
 
 def _time_lines(options: Options) -> Iterator[list[str]]:
-    rows = model_rows(options)
-    for name, *shapes in _shapes(options):
-        if shapes[0][1] == shapes[1][1]:
-            feeds, count = [Feed(rows, batch) for batch, _ in shapes], 6
-        else:
-            feeds, count = [Feed(rows[::2]), Feed(np.tile(rows[::2], SCALE))], 32
+    rows = model_rows(options)[::2]
+    for name, part, (batch, size) in _shapes(options):
+        feed = Feed(np.tile(rows, size // rows.shape[1]), batch)
+        count = options.size(32 if batch == 1 else 4, 1)
+        parts = list(feed.scores.reshape(SCALE, *part))
         for setting, stages in options.select(CASES).items():
-            before, after = (
-                race(
-                    {OURS: from_numpy(feed, our_sampler(stages)), **max_passes(feed)},
-                    options.size(count, 1),
-                )
-                for feed in feeds
-            )
-            growth = after[OURS].median / before[OURS].median
-            of_pass = max_pass.limit(after) / max_pass.limit(before)
-            times = microseconds(before[OURS].median), microseconds(after[OURS].median)
-            linear = verdict(growth <= SLACK * max(SCALE, of_pass))
-            yield [name, setting, *times, number(growth), number(of_pass), linear]
+            contestants = {
+                "parts": fed(feed, partial(_sample_each, our_sampler(stages), parts)),
+                "whole": from_numpy(feed, our_sampler(stages)),
+                **max_passes(feed),
+            }
+            timings = race(contestants, count, turn=max(2, count // 4))
+            in_parts, whole = timings["parts"].median, timings["whole"].median
+            ratios = number(whole / max_pass.limit(timings)), at_most(whole / in_parts, SLACK)
+            yield [name, setting, microseconds(in_parts), microseconds(whole), *ratios]
+
+
+def _sample_each(sampler: Callable, parts: list[np.ndarray]) -> None:
+    for part in parts:
+        sampler(part)
 
 
 def _memory_lines(options: Options) -> Iterator[list[str]]:
