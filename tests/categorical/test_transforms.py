@@ -1,6 +1,10 @@
 """Under MLX's transformations, arrays cannot be read back, and the results must not change."""
 
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +20,7 @@ from tests.categorical.paths import (
     logits_of,
     words_of,
 )
+from tests.support.tools import need
 
 mx = pytest.importorskip("mlx.core")
 
@@ -73,6 +78,24 @@ def transform(request, tmp_path):
 def test_cdf(transform):
     rows = hard_rows(3000)
     assert_same(transform(ts.fixed_point_cdf)(mx.array(rows)), expected_cdf(rows))
+
+
+def test_cdf_where_the_compiler_fuses_multiply_and_add(tmp_path):
+    """As it does on arm64 and on a GPU. On x86-64, MLX builds for processors that cannot."""
+    if sys.platform != "linux" or " fma " not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("for x86-64 Linux with FMA")
+    compiler = tmp_path / "g++"
+    compiler.write_text(f'#!/bin/sh\nexec {need("g++")} -mfma -ffp-contract=fast "$@"\n')
+    compiler.chmod(0o755)
+    script = """
+import mlx.core as mx, numpy as np, tokensampler as ts
+rows = mx.random.normal((3, 1000), key=mx.random.key(0))
+fused = mx.compile(lambda x: x * x + x)(rows)
+assert not np.array_equal(fused, rows * rows + rows), "nothing was fused"
+assert np.array_equal(mx.compile(ts.fixed_point_cdf)(rows), ts.fixed_point_cdf(rows))
+"""
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=True)
 
 
 @pytest.mark.parametrize("dtype", [np.uint32, np.uint64])

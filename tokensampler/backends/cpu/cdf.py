@@ -16,7 +16,8 @@ def fixed_point_cdf(scores: NDArray[Any]) -> NDArray[np.uint64]:
 
 def search(cdf: NDArray[np.uint64], bits: NDArray[Any]) -> NDArray[np.uint32]:
     found = np.empty(bits.shape, np.uint32)
-    _core.categorical_search(np.require(cdf, None, "CA"), np.require(bits, None, "CA"), found)
+    cdf, bits = (np.require(table, requirements=("C", "A")) for table in (cdf, bits))
+    _core.categorical_search(cdf, bits, found)
     return found
 
 
