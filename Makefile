@@ -35,9 +35,15 @@ $(BIN)/pip:
 	$(if $(PYTHON),,$(error tokensampler needs Python 3.10 or later: install it, or set PYTHON))
 	$(PYTHON) -m venv .venv
 
-.venv/mlx .venv/dev: $(PACKAGE) | $(BIN)/pip
-	$(INSTALL) --editable '.[$(@F)]'
+.venv/mlx: $(PACKAGE) | $(BIN)/pip
+	$(INSTALL) --editable '.[mlx]'
 	touch $@
+
+# The tests use a part of mlx-vlm that needs none of its many dependencies.
+.venv/dev: $(PACKAGE) | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps mlx-vlm
+	touch $@ .venv/mlx
 
 # llama.cpp is a peer in some tests and benchmarks, which are left out without it.
 llama: $(if $(CONDA),build/llama)

@@ -235,4 +235,27 @@ TS_INLINE auto sum_of_lanes(Vector values) {
   return sum;
 }
 
+// Each lane's 64-bit product with a factor, as two halves.
+struct WideProduct {
+  Words high, low;
+};
+
+TS_INLINE WideProduct wide_product(Words a, uint32_t factor) {
+#if defined(__aarch64__)
+  const Words first = Words(vmull_n_u32(vget_low_u32(a), factor));
+  const Words second = Words(vmull_high_n_u32(a, factor));
+  return {vuzp2q_u32(first, second), vuzp1q_u32(first, second)};
+#elif defined(TS_AVX2)
+  const __m256i b = _mm256_set1_epi32(int(factor)), even = _mm256_mul_epu32(__m256i(a), b);
+  const __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32(__m256i(a), 0xB1), b);
+  return {Words(_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xB1), odd, 0xAA)),
+          Words(_mm256_blend_epi32(even, _mm256_shuffle_epi32(odd, 0xB1), 0xAA))};
+#else
+  const __m128i b = _mm_set1_epi32(int(factor));
+  const Floats first = Floats(_mm_mul_epu32(_mm_shuffle_epi32(__m128i(a), 0x50), b));
+  const Floats second = Floats(_mm_mul_epu32(_mm_shuffle_epi32(__m128i(a), 0xFA), b));
+  return {Words(_mm_shuffle_ps(first, second, 0xDD)), Words(_mm_shuffle_ps(first, second, 0x88))};
+#endif
+}
+
 }  // namespace tokensampler::TS_ISA
