@@ -87,6 +87,12 @@ def test_a_model_without_a_chat_template_continues_the_text(run, lm, tmp_path):
     assert_one_line(run("generate", "", "--model", folder), "prompt is empty")
 
 
+def test_a_broken_chat_template_is_one_line(run, tmp_path):
+    folder = save_tiny_llama(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{% for")
+    assert_one_line(run("generate", "hello", "--model", folder), "TemplateSyntaxError")
+
+
 @pytest.mark.parametrize(
     "flag",
     [

@@ -45,6 +45,8 @@ BAD = [
     {"logit_bias": {"1": None}},
     {"logit_bias": {"1": 10**400}},
     {"allowed_tokens": []},
+    {"top_logprobs": True},
+    {"chat_template_kwargs": [1]},
     {"stop": [1]},
     {"stop": 5},
     {"stop": "\ud800"},
@@ -91,7 +93,7 @@ def test_concurrent_seeded_requests_among_bad_ones_give_the_text_they_give_alone
     endless = {"seed": 1, "banned_tokens": BANNED, "max_tokens": 10**9}
     with server.complete(TEXT, stream=True, **endless) as stream, ThreadPoolExecutor(32) as pool:
         next(stream)
-        not_numbers = pool.submit(server.text, f"a{chr(NAN_TOKEN)}", seed=1)
+        not_numbers = pool.submit(server.text, f"a{chr(NAN_TOKEN)}", seed=1, top_logprobs=3)
         refusals = pool.map(bad, BAD)
         assert list(pool.map(good, range(8))) == alone
         assert [status for status, _ in refusals] == [400] * len(BAD)
@@ -135,6 +137,10 @@ def test_unseeded_requests_differ_even_after_a_seeded_one(server):
         return server.text(TEXT, temperature=5, banned_tokens=BANNED)
 
     assert after_a_seeded_one() != after_a_seeded_one()
+
+
+def test_stream_options_may_be_empty(server):
+    assert server.text(TEXT, stream=True, stream_options={}, seed=1) == server.text(TEXT, seed=1)
 
 
 def test_a_prompt_that_is_wholly_cached(server, model, lm):

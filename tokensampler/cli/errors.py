@@ -37,6 +37,8 @@ def loading(model: str) -> Iterator[None]:
     """Report any failure inside as that of the model: loaders raise all kinds of exception."""
     try:
         yield
+    except CommandError:
+        raise
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
         raise CommandError(f"cannot load the model {model!r} ({reason})") from error

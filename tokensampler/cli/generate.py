@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     with loading(args.model):
         model, tokenizer = mlx_lm.load(args.model)
-    prompt = _encode(tokenizer, args.prompt)
+        prompt = _encode(tokenizer, args.prompt)
     pair = ExplainingPair(sequence, tokenizer) if args.explain else Pair(sequence)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script

@@ -32,6 +32,16 @@ _STOCK_FIELDS = (
     *(f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")),
     *(f"{kind}_context_size" for kind in ("repetition", "presence", "frequency")),
 )
+# What mlx-lm lets through to fail later. It takes `true` for a number.
+_UNCHECKED_FIELDS = {
+    "prompt": (str, "one string"),
+    "messages": (list, "a list"),
+    "tools": (list, "a list"),
+    "chat_template_kwargs": (dict, "an object"),
+    "stream_options": (dict, "an object"),
+    "draft_model": (str, "a string"),
+    "top_logprobs": (int, "a whole number"),
+}
 
 
 class StartError(Exception):
@@ -83,11 +93,13 @@ class Handler(stock.APIHandler):  # type: ignore[misc]
             super().validate_model_parameters()
         except (TypeError, OverflowError) as error:  # from float() of a bias
             raise ValueError(f"logit_bias must map token ids to numbers: {error}") from None
-        stop, prompt = self.body.get("stop") or [], self.body.get("prompt", "")
+        for name, (kind, described) in _UNCHECKED_FIELDS.items():
+            if (value := self.body.get(name)) is not None and type(value) is not kind:
+                raise ValueError(f"{name} must be {described}, but is a {type(value).__name__}")
+        stop = self.body.get("stop") or []
         check_texts("stop", [stop] if isinstance(stop, str) else stop)
-        if not isinstance(prompt, str):
-            raise ValueError(f"prompt must be one string, but is a {type(prompt).__name__}")
-        check_texts("prompt", [prompt])
+        check_texts("prompt", [self.body.get("prompt") or ""])
+        self.stream_options = {"include_usage": False, **(self.body.get("stream_options") or {})}
         self.sampling = read_sampling(self.body | {n: getattr(self, n) for n in _STOCK_FIELDS})
 
     def _send_error(self, status: int, body: bytes) -> None:
