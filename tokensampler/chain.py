@@ -102,7 +102,7 @@ def _either(status: Any, earlier: Any, request: Request) -> Any:
         return np.asarray(status | to_numpy(earlier))
     if isinstance(earlier, np.ndarray):
         earlier = request.framework.from_numpy(earlier, request.scores)
-    return status | earlier
+    return device.either_flags(status, earlier)
 
 
 def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:

@@ -70,7 +70,7 @@ class Watch:
         """`status` is NumPy, or a lazy MLX array, which only "raise" waits for."""
         lazy = not isinstance(status, np.ndarray | np.generic)
         if self.policy == "raise":
-            if lazy and device.is_traced(status):
+            if lazy and device.is_placeholder(status):
                 raise ValueError(
                     'on_invalid="raise" reads each status back, which cannot be done under '
                     'mx.compile or mx.vmap: use "ignore" there, and return draw(...).status'

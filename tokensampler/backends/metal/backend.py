@@ -10,7 +10,7 @@ import numpy as np
 from tokensampler.backends import cpu
 from tokensampler.backends.arrays import Array, to_numpy
 from tokensampler.backends.metal import launch, tables
-from tokensampler.backends.metal.device import is_traced, mlx
+from tokensampler.backends.metal.device import either_flags, is_placeholder, is_traced, mlx
 from tokensampler.backends.metal.program import Phase, Program, program_of
 from tokensampler.backends.metal.tables import over_rows
 from tokensampler.backends.request import Request
@@ -62,7 +62,7 @@ class _Call:
         return over_rows(partial(function, self.phase), self.scores, program, *keys)
 
     def _with_earlier(self, status: Array) -> Array:
-        return status | self.statuses[-1] if self.statuses else status
+        return either_flags(status, self.statuses[-1]) if self.statuses else status
 
     def draw(self, keys: list[Array]) -> tuple[Array, Array, Array]:
         token, status, reports = self._finish(launch.draw, *keys)
@@ -103,10 +103,10 @@ class MetalBackend:
         lazy = request.framework.name == "mlx"
         if request.seed is None and not lazy:
             request = dataclasses.replace(request, seed=request.framework.fresh_seed())
-        if lazy and request.counted:
-            _refuse_to_freeze(request)
         call = _Call(program, request)
         keys = tables.key_tables(request.seed, request.stream, request.position, call.rows)
+        if lazy:
+            _refuse_to_freeze(request, keys[0], call.phase.greedy)
         token, status, reports = call.draw(keys)
         if lazy and want == Want():
             return Outcome(token.reshape(call.rows), status.reshape(call.rows))
@@ -140,13 +140,22 @@ class MetalBackend:
         return request.framework.from_numpy(copy, request.scores), to_numpy(status)
 
 
-def _refuse_to_freeze(request: Request) -> None:
-    inputs = request.scores, request.tokens, request.mask
-    if any(isinstance(x, mlx().array) and is_traced(x) for x in inputs):
-        raise ValueError(
-            "a seeded sampler counts its calls in Python, which mx.compile and mx.vmap would "
-            "freeze: there, use sampler.draw(scores, position=...) with an MLX array as position"
+def _refuse_to_freeze(request: Request, seeds: Array, greedy: bool) -> None:
+    """A transformed function is traced once, so it would repeat whatever Python supplied then."""
+    if request.counted:
+        what = "a seeded sampler's count of its calls"
+        remedy = "use sampler.draw(scores, position=...) with an MLX array as position"
+    elif request.seed is None and not greedy and not is_traced(seeds):
+        what = "a seed from MLX's global generator"
+        remedy = (
+            "use sampler.draw(scores, seed=...) with an MLX array as seed, or compile with "
+            "inputs=mx.random.state and outputs=mx.random.state"
         )
+    else:
+        return
+    inputs = request.scores, request.tokens, request.mask
+    if any(isinstance(x, mlx().array) and is_placeholder(x) for x in inputs):
+        raise ValueError(f"mx.compile and mx.vmap would freeze {what}: {remedy}")
 
 
 METAL = MetalBackend()

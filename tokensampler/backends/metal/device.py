@@ -77,6 +77,16 @@ def is_traced(array: Array) -> bool:
     return _runs_again(array) and not _runs_again(mlx().array(0))
 
 
+def is_placeholder(array: Array) -> bool:
+    """Whether it is traced and has no value, as under mx.compile and mx.vmap but not mx.grad."""
+    try:
+        if is_traced(array):
+            mlx().eval(array)
+    except ValueError:
+        return True
+    return False
+
+
 def is_scheduled(array: Array) -> bool:
     """Whether mx.eval or mx.async_eval has reached this array, which cuts it from its graph."""
     graph = io.StringIO()
@@ -87,3 +97,9 @@ def is_scheduled(array: Array) -> bool:
 def evaluated_with(array: Array, other: Array) -> Array:
     """The array, such that evaluating it evaluates the other too."""
     return array if is_traced(other) else mlx().depends(array, other)
+
+
+def either_flags(first: Array, second: Array) -> Array:
+    """first | second. Under mx.vmap, MLX's | is wrong if only one of them is mapped."""
+    both = mlx().stack([first, second])
+    return both[0] | both[1]

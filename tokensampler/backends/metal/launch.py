@@ -44,7 +44,8 @@ class _Grid:
     """Launches kernels over one table of scores."""
 
     def __init__(self, scores: Array) -> None:
-        self.rows, self.tiles = len(scores), -(-scores.shape[1] >> TILE_BITS)
+        self.rows, self.width = scores.shape
+        self.tiles = -(-self.width >> TILE_BITS)
         self.constants = {"FORMAT": FORMATS.index(format_of(scores.dtype)), "TILE_BITS": TILE_BITS}
 
     def for_tiles(self, kernel: Kernel, inputs: Sequence[Array], *outputs: Any) -> list[Array]:
@@ -60,11 +61,12 @@ class _Grid:
 def _survey_and_cut(grid: _Grid, phase: Phase, *given: Array) -> tuple[list[Array], Array]:
     """The inputs that the last kernels start with, and which tiles hold NaN."""
     mx = mlx()
-    outputs = grid.per_tile(mx.uint32, THREADS), grid.per_tile(mx.uint64), grid.per_tile(mx.uint32)
+    lanes = min(grid.width, THREADS)
+    outputs = grid.per_tile(mx.uint32, lanes), grid.per_tile(mx.uint64), grid.per_tile(mx.uint32)
     lane_keys, tile_tops, tile_nans = grid.for_tiles(SURVEY, given, *outputs)
     surveyed = [*given, lane_keys, tile_tops]
     histograms = cuts = tile_tops  # stand-ins of the right type, which the programs never read
-    if phase.has_histogram:
+    if phase.has_histogram and grid.width > THREADS:
         (histograms,) = grid.for_tiles(HISTOGRAM, surveyed, grid.per_tile(mx.uint64, THREADS))
     if phase.has_cuts:
         output = (max(grid.rows, FEWEST_ELEMENTS),), mx.uint64

@@ -68,7 +68,7 @@ TS_FUNCTION u64 cut_below(Selector selector, u32 count) {
   const u32 lane = selector.group.lane;
   u32 key = MASKED_KEY;
   for (u32 part = 0; part < selector.row.tiles; ++part) {
-    key = greater(key, selector.survey.lane_keys[part * THREADS + lane]);
+    key = greater(key, lane_key(selector.row, selector.survey, part, lane));
   }
   selector.candidates[lane] = rank_of(key, lane);
   sync_group();
@@ -97,13 +97,14 @@ TS_FUNCTION u64 apply_rule(Selector selector, Rule rule, u64 cut, bool has_histo
   return greater(cut, rule.keep_ties ? cut_at(key_of(last)) : last);
 }
 
-// `histograms` is read only for a row that has some.
+// `histograms` is read only for a row that has some, which a short row never does.
 TS_FUNCTION u64 find_cut(Selector selector, const TS_DEVICE u64* histograms) {
   const Row row = selector.row;
   const u32 count = selector.survey.decided ? 0 : row.program[WORD_CUT_COUNT];
   u64 cut = cut_at(LOWEST_KEY);
   for (u32 index = 0; index < count; ++index) {
-    const bool has_histogram = index == 0 && row.program[WORD_BIN_SCALE] != 0;
+    const bool has_histogram =
+        index == 0 && row.program[WORD_BIN_SCALE] != 0 && row.scores.width > THREADS;
     cut = apply_rule(selector, rule_of(row, index), cut, has_histogram, histograms);
   }
   return cut;

@@ -7,7 +7,7 @@ namespace tokensampler {
 TS_FUNCTION u64 surviving_weight(Row row, Survey survey, u64 cut, u64 rank) {
   if (rank < cut) return 0;
   if (survey.decided) return TOP_WEIGHT;
-  return weight_of(rank, survey.top, float_of(row.program[WORD_SCALE]));
+  return weight_of(rank, survey.top, row.scale);
 }
 
 // Records the mass of the tile's survivors, and the rank of the last of them.
@@ -15,7 +15,7 @@ TS_FUNCTION void weigh_tile(Group group, Row row, Survey survey, u64 cut, u32 pa
                             TS_DEVICE u64* tile_masses, TS_DEVICE u64* tile_lasts) {
   u64 mass = 0, last = survey.top;
   if (survey.tile_tops[part] >= cut) {
-    if (may_survive(survey, part, group.lane, cut)) {
+    if (lane_key(row, survey, part, group.lane) >= key_of(cut)) {
       for (u32 step = 0; step < LANE_SIZE; ++step) {
         const u64 rank = read_rank(row.scores, id_in(part, group.lane, step));
         mass += surviving_weight(row, survey, cut, rank);

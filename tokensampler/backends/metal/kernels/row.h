@@ -21,14 +21,20 @@ TS_CONSTANT u32 STATUS_EMPTY = 4;
 struct Row {
   Scores scores;
   const TS_DEVICE u32* program;
+  float scale;  // for the draw
   u32 tiles;
+  u32 lanes;       // that have scores: fewer than THREADS in a short row
   u64 first_tile;  // its index in the tables that have an entry for each tile of each row
 };
 
 template <typename T>
 TS_FUNCTION Row row_of(Place place, Entry<T> scores, Entry<u32> program) {
   const u32 tiles = (scores.width + TILE_SIZE - 1) / TILE_SIZE;
-  const Row row = {scores_of(scores, program.values[WORD_VOCAB_SIZE]), program.values, tiles,
+  const Row row = {scores_of(scores, program.values[WORD_VOCAB_SIZE]),
+                   program.values,
+                   float_of(program.values[WORD_SCALE]),
+                   tiles,
+                   lesser(scores.width, u32(THREADS)),
                    u64(place.row) * tiles};
   return row;
 }
@@ -47,7 +53,7 @@ TS_FUNCTION void survey_tile(Group group, Row row, u32 part, TS_DEVICE u32* lane
     }
   }
   const u64 index = row.first_tile + part;
-  lane_keys[index * THREADS + group.lane] = best_key;
+  if (group.lane < row.lanes) lane_keys[index * row.lanes + group.lane] = best_key;
   const u64 top = group_max(group, rank_of(best_key, best_id));
   nans = u32(group_max(group, nans));
   if (group.lane == 0) {
@@ -65,7 +71,7 @@ struct Survey {
 
 TS_FUNCTION Survey survey_of(Group group, Row row, const TS_DEVICE u32* lane_keys,
                              const TS_DEVICE u64* tile_tops) {
-  Survey survey = {lane_keys + row.first_tile * THREADS, tile_tops + row.first_tile, 0, false};
+  Survey survey = {lane_keys + row.first_tile * row.lanes, tile_tops + row.first_tile, 0, false};
   for (u32 part = group.lane; part < row.tiles; part += THREADS) {
     survey.top = greater(survey.top, survey.tile_tops[part]);
   }
@@ -75,9 +81,9 @@ TS_FUNCTION Survey survey_of(Group group, Row row, const TS_DEVICE u32* lane_key
   return survey;
 }
 
-// False only if no score of this lane of the tile survives the cut.
-TS_FUNCTION bool may_survive(Survey survey, u32 part, u32 lane, u64 cut) {
-  return survey.lane_keys[part * THREADS + lane] >= key_of(cut);
+TS_FUNCTION u32 lane_key(Row row, Survey survey, u32 part, u32 lane) {
+  if (lane >= row.lanes) return MASKED_KEY;
+  return survey.lane_keys[part * row.lanes + lane];
 }
 
 // `cuts` is read only for a row that has some.

@@ -84,7 +84,7 @@ TS_FUNCTION void sweep(Selector selector, Search search, u32 shift) {
       lesser(all_tie ? id_of(search.low) / TILE_SIZE : LAST_ID, selector.row.tiles - 1);
   u32 slot = 0;
   for (u32 part = first; part <= last; ++part) {
-    if (!may_survive(selector.survey, part, lane, search.low)) continue;
+    if (lane_key(selector.row, selector.survey, part, lane) < key_of(search.low)) continue;
     for (u32 step = 0; step < LANE_SIZE; ++step) {
       const u64 rank = read_rank(selector.row.scores, id_in(part, lane, step));
       if (rank < search.low || rank > search.high) continue;

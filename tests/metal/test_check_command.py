@@ -1,0 +1,72 @@
+"""`tokensampler check`."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+from tests.emulator import emulated_device
+from tests.metal import faults
+from tests.support.tiny_models import save_tiny_llama
+from tokensampler import __version__, backends
+from tokensampler.cli import check, main
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(check, "VOCAB_SIZE", 5000)
+    monkeypatch.setattr(check, "SECONDS_EACH", 0)
+    monkeypatch.setattr(check, "FORMATS", ["float32"])
+
+
+def words(capsys):
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.usefixtures("gpu")
+def test_every_back_end_passes_and_is_timed(capsys):
+    assert main(["check"]) == 0
+    printed = words(capsys)
+    assert f"tokensampler {__version__}" in printed and " device " in printed
+    assert "cpu passed metal passed" in printed and "cpu metal mlx-lm greedy" in printed
+
+
+@pytest.mark.parametrize("fault", [faults.FUSED_MULTIPLY_ADD, faults.REJECTED])
+@pytest.mark.usefixtures("unchecked")
+def test_bad_kernels_fail(capsys, fault):
+    with emulated_device(rewrite=faults.plant(*fault)):
+        assert main(["check"]) == 1
+    printed = words(capsys)
+    assert "cpu passed metal FAILED metal: " in printed and "cpu mlx-lm greedy" in printed
+
+
+def test_a_wrong_cpu_fails(capsys, monkeypatch):
+    def one_too_heavy(plan, batch, want, run=backends.CPU.run_batch):
+        outcome = run(plan, batch, want)
+        return dataclasses.replace(outcome, mass=outcome.mass + 1) if want.mass else outcome
+
+    monkeypatch.setattr(backends, "CPU", backends.HostBackend(one_too_heavy))
+    assert main(["check"]) == 1
+    assert "cpu: wrong mass" in words(capsys)
+
+
+def test_numpy_alone_is_enough():
+    code = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['mlx', 'mlx_lm', 'torch', 'transformers']))\n"
+        "from tokensampler.cli import main; sys.exit(main(['check']))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "MLX is not installed" in done.stdout and "All checks passed" in done.stdout
+
+
+def test_a_model(capsys, tmp_path):
+    assert main(["check", "--model", save_tiny_llama(tmp_path)]) == 0
+    assert "distance from softmax" in words(capsys)
+
+
+def test_a_model_that_does_not_load(capsys, tmp_path):
+    assert main(["check", "--model", str(tmp_path)]) == 2
+    assert capsys.readouterr().err.count("\n") == 1

@@ -1,0 +1,210 @@
+"""On Metal a call evaluates nothing, and still gives the CPU's tokens."""
+
+import concurrent.futures
+import io
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+import tokensampler as ts
+from tests.emulator import emulated_device
+from tests.metal.traffic import traffic
+from tokensampler.backends.metal.device import is_scheduled
+from tokensampler.cli.check import SETTINGS
+
+mx = pytest.importorskip("mlx.core")
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+SCORES = 2 * np.random.default_rng(0).standard_normal((2, 3, 5000), np.float32)
+HISTORY = np.random.default_rng(1).integers(4990, 4995, (2, 50))
+MASK = np.random.default_rng(2).integers(-(2**31), 2**31, (2, 150), np.int32)
+BAD = np.array([[0, 1], [np.nan, 1]], np.float32)
+
+
+def lazy(values):
+    return mx.array(values) * 1
+
+
+def boost(tokens, scores):
+    return scores.at[..., tokens[0, -1]].add(3)
+
+
+CHAINS = {
+    "greedy": [ts.Temperature(0)],
+    "ties": [ts.TopP(0.9, keep_ties=True), ts.TopK(40, keep_ties=True), ts.Temperature(0.7)],
+    "per row": [ts.Temperature([0, 1.5]), ts.TopK([[1, 0, 300]]), ts.MinP([0.1, 0.01])],
+    "lists": [ts.LogitBias({7: 9.0}), ts.BannedTokens([4, 5]), ts.AllowedTokens(range(4500))],
+    "penalties": [ts.RepetitionPenalty(0.3, 20), ts.PresencePenalty(-2), ts.FrequencyPenalty(-0.2)],
+    "DRY": [ts.LogitBias(dict.fromkeys(range(4990, 4995), 12)), ts.DRY(3, allowed_length=1)],
+    "late edit": [ts.Temperature(0.5), ts.TopP(0.99), ts.PresencePenalty(-9), ts.TopK(9)],
+    "hooks": [ts.Temperature(0.7), ts.TopK(999), boost, boost, ts.TopP(0.9)],
+}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", CHAINS)
+def test_nothing_is_evaluated(name, masked):
+    inputs = {
+        "tokens": lazy(HISTORY.astype(np.uint32)),
+        "seed": lazy(np.array([[2**64 - 1], [3]], np.uint64)),
+        "position": lazy([5, 6, 7]),
+        **({"mask": lazy(MASK)} if masked else {}),
+    }
+    scores = lazy(SCORES).astype(mx.bfloat16)
+    draw = ts.Sampler(stages=CHAINS[name]).draw(scores, **inputs)
+    assert not any(map(is_scheduled, [scores, draw.token, draw.status, *inputs.values()]))
+    graph = io.StringIO()
+    mx.export_to_dot(graph, draw.token)
+    assert not re.search("Sort|Partition|Scan|CumSum", graph.getvalue())
+
+    right = ts.Sampler(stages=CHAINS[name], backend="cpu").draw(scores, **inputs)
+    assert draw.token.dtype == mx.uint32 and draw.status.dtype == mx.uint8
+    assert draw.token.tolist() == right.token.tolist()
+    assert draw.status.tolist() == right.status.tolist()
+
+
+def test_an_unseeded_call_is_lazy_and_takes_the_cpus_seed():
+    def tokens(backend):
+        mx.random.seed(7)
+        scores, sampler = lazy(SCORES), ts.Sampler(backend=backend)
+        drawn = [sampler(scores) for _ in range(2)]
+        return is_scheduled(scores), [x.tolist() for x in drawn], mx.random.uniform().item()
+
+    ours, right = tokens("metal"), tokens("cpu")
+    assert (ours[0], right[0]) == (False, True)
+    assert ours[1:] == right[1:] and ours[1][0] != ours[1][1]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bool_", "float64", "uint16"])
+@pytest.mark.parametrize("shape", [(1,), (3,), (0, 9), (2, 1), (7, 9), (8, 9), (2, 1, 2, 40)])
+def test_dtypes_and_shapes(dtype, shape):
+    values = np.random.default_rng(0).integers(0, 4, shape)
+    scores = mx.array(values).astype(getattr(mx, dtype), stream=mx.cpu)
+    stages = [ts.TopK(3), lambda tokens, scores: scores, ts.PresencePenalty(1)]
+    ours, right = (ts.Sampler(stages=stages, seed=1, backend=x) for x in ("metal", "cpu"))
+    found, expected = (x(scores, tokens=mx.array([0])) for x in (ours, right))
+    assert (found.shape, found.dtype) == (shape[:-1], mx.uint32)
+    assert found.tolist() == expected.tolist()
+
+
+def test_strided_scores_and_the_last_position():
+    scores = mx.array(SCORES).transpose(1, 0, 2)[..., ::-2]
+    ours, right = (ts.Sampler(seed=1, backend=x) for x in ("metal", "cpu"))
+    assert ours(scores).tolist() == right(scores).tolist()
+    assert ours(scores, last=True).tolist() == right(scores, last=True).tolist()
+
+
+@pytest.mark.parametrize("temperature", [1, 0.7, 3, 1e-30, 1e30, 2.0**-20, 2.0**20])
+def test_a_hook_sees_the_cpus_bits(temperature):
+    """Random bits: every magnitude, denormals, and results that overflow or are denormal."""
+    bits = np.random.default_rng(0).integers(0, 2**32, (4, 9000), np.uint32)
+    bits[1] &= 0xBFFFFFFF
+    bits[2] &= 0x8FFFFFFF
+    bits[3] &= 0x80FFFFFF
+    seen = []
+
+    def hook(tokens, scores):
+        seen.append(np.array(scores).tobytes())
+        return scores
+
+    for backend in "metal", "reference":
+        stages = [ts.Temperature(temperature), ts.TopK(8000), hook]
+        sampler = ts.Sampler(stages=stages, backend=backend, on_invalid="ignore")
+        sampler(mx.array(bits.view(np.float32)))
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"seed": mx.array(1.5)},
+        {"position": mx.arange(4)},
+        {"tokens": mx.array([1.0])},
+        {"tokens": mx.array(1)},
+        {"tokens": mx.zeros((3, 4), mx.int32)},
+        {"mask": mx.zeros((2, 200))},
+        {"mask": mx.zeros((5, 200), mx.int32)},
+    ],
+)
+def test_bad_inputs_get_the_cpus_errors(inputs):
+    errors = []
+    for backend in "metal", "cpu":
+        with pytest.raises((TypeError, ValueError)) as caught:
+            ts.Sampler(seed=0, backend=backend).draw(mx.array(SCORES), **inputs)
+        errors.append(repr(caught.value))
+    assert errors[0] == errors[1]
+
+
+def test_threads_share_a_sampler():
+    sampler = ts.Sampler(top_k=20, logit_bias={3: 1}, seed=1)
+
+    def draw(position):
+        return [sampler.draw(lazy(SCORES[0]), position=position).token.tolist() for _ in range(4)]
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(draw, range(6))) == list(map(draw, range(6)))
+
+
+@pytest.mark.parametrize("stages", [[], [ts.TopK(2), lambda tokens, scores: scores]])
+def test_a_bad_row_warns_two_calls_later(stages):
+    sampler = ts.Sampler(stages=stages)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        mx.eval(sampler(lazy(BAD)))
+        mx.eval(sampler(lazy(BAD[:1])))
+        with pytest.warns(ts.InvalidScoresWarning, match="earlier call, row 1 .* NaN") as caught:
+            sampler(lazy(BAD[:1]))
+        assert caught[0].filename == __file__
+        for _ in range(4):
+            mx.eval(sampler(lazy(BAD)))
+
+
+def test_the_watch_forces_nothing_and_holds_a_bounded_number():
+    sampler = ts.Sampler()
+    tokens = [sampler(lazy(BAD)) for _ in range(600)]
+    assert not any(map(is_scheduled, tokens))
+    assert len(sampler._watch._backlog.waiting) <= 256
+    with pytest.warns(ts.InvalidScoresWarning):
+        for _ in range(400):
+            mx.eval(sampler(lazy(BAD)))
+
+
+def test_raise_raises_at_once():
+    with pytest.raises(ts.InvalidScoresError, match="row 1"):
+        ts.Sampler(on_invalid="raise")(lazy(BAD))
+
+
+@pytest.mark.parametrize(
+    ("label", "dispatches", "reads"),
+    list(zip(SETTINGS, [2, 3, 4, 4, 5], [1, 2.1, 1.1, 1.1, 3], strict=True)),
+)
+def test_dispatches_and_reads(label, dispatches, reads):
+    rows = np.random.default_rng(0).gumbel(0, 2, (2, 100_000)).astype(np.float32)
+    counts = traffic(SETTINGS[label], rows, mx.float32)
+    assert (counts[:, 0] == dispatches).all()
+    assert rows[0].nbytes <= counts[:, 1].min() <= counts[:, 1].max() <= reads * rows[0].nbytes
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.95}, {"top_k": 50, "top_p": 0.9}])
+def test_equal_scores_take_a_bounded_number_of_reads(settings):
+    rows = np.zeros((1, 100_000), np.float32)
+    assert traffic(settings, rows, mx.float32)[0, 1] <= 6 * rows.nbytes
+
+
+def test_a_row_is_spread_over_groups():
+    sampler, scores = ts.Sampler(seed=0), mx.zeros(151_936)
+    with emulated_device() as device:
+        mx.eval(sampler(scores))
+    assert [dispatch.groups for dispatch in device.dispatches[-3:]] == [38, 38, 1]
+
+
+def test_many_short_rows_need_little_memory():
+    sampler, scores = ts.Sampler(top_p=0.9, seed=0), mx.zeros((1000, 2))
+    mx.eval(sampler(scores[:1]), scores)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(sampler(scores))
+    assert mx.get_peak_memory() - before < 300 * len(scores)

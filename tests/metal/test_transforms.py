@@ -1,0 +1,149 @@
+"""Draws under mx.compile and mx.vmap, and in mlx-lm's loop."""
+
+import numpy as np
+import pytest
+
+import tokensampler as ts
+from tests.support.tiny_models import tiny_llama
+from tokensampler.backends.metal.device import is_traced
+
+mx = pytest.importorskip("mlx.core")
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+SCORES = np.random.default_rng(0).standard_normal((4, 2, 300), np.float32)
+CHAINS = {
+    "cuts": [ts.Temperature([0.7, 2]), ts.TopK(50), ts.TopP(0.9)],
+    "edits": [ts.RepetitionPenalty(3), ts.TopP(0.9), ts.LogitBias({3: 2}), ts.MinP(0.01)],
+    "hook": [ts.Temperature(0.8), lambda tokens, scores: scores * 2, ts.TopK(20)],
+}
+
+
+def drawer(stages, backend):
+    sampler = ts.Sampler(stages=stages, backend=backend)
+
+    def draw(scores, seed, position, tokens):
+        drawn = sampler.draw(scores, seed=seed, position=position, tokens=tokens)
+        return mx.stack([drawn.token, drawn.status])
+
+    return draw
+
+
+def arguments():
+    scores = SCORES.copy()
+    scores[2, 1, 7] = np.nan
+    history = mx.array(SCORES[:, 0].argsort()[:, -5:])
+    return mx.array(scores), mx.arange(4) + 10, mx.arange(4) * 3, history
+
+
+@pytest.mark.filterwarnings("ignore::tokensampler.InvalidScoresWarning")
+@pytest.mark.parametrize("name", CHAINS)
+def test_compile(name):
+    traces, draw = [], drawer(CHAINS[name], "auto")
+    compiled = mx.compile(lambda *inputs: traces.append(1) or draw(*inputs))
+    for inputs in zip(*arguments(), strict=True):
+        assert compiled(*inputs).tolist() == drawer(CHAINS[name], "cpu")(*inputs).tolist()
+    assert len(traces) == 1
+
+
+@pytest.mark.filterwarnings("ignore::tokensampler.InvalidScoresWarning")
+@pytest.mark.parametrize("mapped", [(0, 1, 2, 3), (0,), (1,), (2,), (3,)])
+@pytest.mark.parametrize("name", CHAINS)
+def test_vmap_equals_a_loop(name, mapped):
+    if name != "edits" and mapped == (3,):
+        mapped = (1, 3)  # MLX wants some result that depends on what is mapped
+    stacks = arguments()
+    axes = tuple(0 if i in mapped else None for i in range(4))
+
+    def inputs(index):
+        return [x[index if i in mapped else 2] for i, x in enumerate(stacks)]
+
+    right = [drawer(CHAINS[name], "cpu")(*inputs(i)).tolist() for i in range(4)]
+    function = mx.vmap(drawer(CHAINS[name], "auto"), axes)
+    assert function(*inputs(slice(None))).tolist() == right
+    assert mx.compile(function)(*inputs(slice(None))).tolist() == right
+
+
+def test_nested_vmap_over_other_axes():
+    sampler, seeds = ts.Sampler(top_k=50), mx.arange(8).reshape(4, 2)
+    inner = mx.vmap(lambda scores, seed: sampler.draw(scores, seed=seed).token, (1, 0))
+    found = mx.vmap(inner, (1, 0))(mx.array(SCORES.transpose(2, 0, 1)), seeds)
+    assert found.tolist() == sampler.draw(SCORES, seed=np.array(seeds)).token.tolist()
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_the_first_use_can_be_under_a_transform(transform):
+    sampler = ts.Sampler(temperature=0, seed=0, backend="metal")
+    found = transform(lambda scores: sampler.draw(scores).token)(mx.array(SCORES))
+    assert found.tolist() == SCORES.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+@pytest.mark.parametrize("seed", [1, None])
+def test_a_call_that_would_freeze_is_refused(transform, seed):
+    sampler = ts.Sampler(seed=seed)
+    with pytest.raises(ValueError, match=r"freeze.*sampler\.draw"):
+        transform(lambda scores: sampler(scores))(mx.array(SCORES))
+    assert sampler.position == 0
+
+
+def test_greedy_has_nothing_to_freeze():
+    sampler = ts.Sampler(temperature=0)
+    found = mx.compile(lambda scores: sampler(scores))(mx.array(SCORES))
+    assert found.tolist() == SCORES.argmax(-1).tolist()
+
+
+def test_the_counting_call_works_under_grad():
+    sampler, scores = ts.Sampler(seed=1), mx.array(SCORES[0, 0])
+    gradient = mx.grad(lambda scores: scores[sampler(scores)])
+    found = [gradient(scores).argmax().item() for _ in range(3)]
+    assert found == [sampler.draw(SCORES[0, 0], position=i).token for i in range(3)]
+
+
+def test_raising_on_bad_rows_is_refused():
+    sampler = ts.Sampler(seed=1, on_invalid="raise")
+    with pytest.raises(ValueError, match="on_invalid"):
+        mx.compile(lambda scores: sampler.draw(scores).token)(mx.array(SCORES))
+
+
+def test_an_unseeded_call_compiles_with_the_generators_state():
+    def tokens(function):
+        mx.random.seed(3)
+        return [function(mx.array(SCORES)).tolist() for _ in range(3)]
+
+    sampler, state = ts.Sampler(), mx.random.state
+    compiled = mx.compile(lambda scores: sampler(scores), inputs=state, outputs=state)
+    assert tokens(compiled) == tokens(ts.Sampler(backend="cpu"))
+
+
+def test_nothing_counts_as_traced_while_compilation_is_disabled():
+    mx.disable_compile()
+    try:
+        assert not is_traced(mx.array(SCORES))
+    finally:
+        mx.enable_compile()
+
+
+@pytest.mark.parametrize("with_history", [False, True])
+def test_an_mlx_lm_generation(monkeypatch, with_history):
+    from mlx_lm.generate import generate_step
+
+    from tokensampler import backends
+    from tokensampler.mlx_lm import generation_kwargs
+
+    model = tiny_llama(vocab_size=70_000)
+
+    def generate(backend):
+        penalty = 1.3 if with_history else None
+        sampler = ts.Sampler(
+            repetition_penalty=penalty, temperature=0.9, top_p=0.9, seed=5, backend=backend
+        )
+        options = generation_kwargs(sampler) if with_history else {"sampler": sampler}
+        steps = generate_step(mx.array([1, 2, 3]), model, max_tokens=12, **options)
+        return [token for token, _ in steps]
+
+    right = generate("cpu")
+    ts.Sampler(repetition_penalty=2).backend_for(mx.zeros(9))  # the self-check uses the CPU
+    monkeypatch.setattr(backends.Request, "to_batch", lambda *_: pytest.fail("a readback"))
+    assert generate("auto") == right and len(set(right)) > 6
