@@ -9,6 +9,9 @@ namespace {
 
 constexpr size_t kChunk = 128;  // draws whose cache misses overlap
 constexpr uint32_t kCounterDomain = 0xFFFFFFFF;
+constexpr size_t kVectors = 4;  // of counters, whose multiplications do not wait for each other
+constexpr size_t kBatch = 2 * kVectors * kLanes;
+static_assert(kChunk % kBatch == 0);
 
 // A target's bucket is its high bits. guide[b] is the first index whose CDF value lies in bucket b
 // or beyond, so the answer for a target in bucket b is from guide[b] to guide[b + 1].
@@ -82,14 +85,36 @@ void search_all(const CdfTable& table, const Word* bits, size_t count, uint32_t*
   }
 }
 
-// The words of `count` draws from number `first`, a multiple of kChunk, and one more if that is
-// odd.
-void make_words(uint64_t seed, uint32_t row, uint64_t first, size_t count, uint64_t* words) {
-  const uint32_t low = uint32_t(first / 2), high = uint32_t(first / 2 >> 32);
-  for (size_t pair = 0; pair < (count + 1) / 2; ++pair) {
-    const auto both = philox(kCounterDomain, row, low + uint32_t(pair), high, seed);
-    words[2 * pair] = both[0];
-    words[2 * pair + 1] = both[1];
+// The words of kBatch draws from number `first`, a multiple of kBatch: philox() in every lane.
+void make_words(uint64_t seed, uint32_t row, uint64_t first, uint64_t* words) {
+  Words c0[kVectors], c1[kVectors], c2[kVectors], c3[kVectors];
+  TS_UNROLL
+  for (size_t v = 0; v < kVectors; ++v) {
+    c0[v] = Words{} + kCounterDomain, c1[v] = Words{} + row;
+    c2[v] = Words(lane_numbers()) + uint32_t(first / 2 + v * kLanes);
+    c3[v] = Words{} + uint32_t(first / 2 >> 32);
+  }
+  uint32_t k0 = uint32_t(seed), k1 = uint32_t(seed >> 32);
+  TS_UNROLL
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    TS_UNROLL
+    for (size_t v = 0; v < kVectors; ++v) {
+      const WideProduct a = wide_product(c0[v], kPhiloxMultipliers[0]);
+      const WideProduct b = wide_product(c2[v], kPhiloxMultipliers[1]);
+      c0[v] = b.high ^ c1[v] ^ k0, c1[v] = b.low;
+      c2[v] = a.high ^ c3[v] ^ k1, c3[v] = a.low;
+    }
+    k0 += kPhiloxKeySteps[0], k1 += kPhiloxKeySteps[1];
+  }
+  uint32_t parts[4][kBatch / 2];
+  TS_UNROLL
+  for (size_t v = 0, i = 0; v < kVectors; ++v, i += kLanes) {
+    store(parts[0] + i, c0[v]), store(parts[1] + i, c1[v]);
+    store(parts[2] + i, c2[v]), store(parts[3] + i, c3[v]);
+  }
+  for (size_t i = 0; i < kBatch / 2; ++i) {
+    words[2 * i] = uint64_t{parts[1][i]} << 32 | parts[0][i];
+    words[2 * i + 1] = uint64_t{parts[3][i]} << 32 | parts[2][i];
   }
 }
 
@@ -109,7 +134,7 @@ void draw_from_cdf(const CdfTable& table, uint64_t seed, uint32_t row, size_t co
   uint64_t words[kChunk];
   for (size_t i = 0; i < count; i += kChunk) {
     const size_t length = std::min(kChunk, count - i);
-    make_words(seed, row, i, length, words);
+    for (size_t j = 0; j < length; j += kBatch) make_words(seed, row, i + j, words + j);
     guided.search(words, length, found + i);
   }
 }
