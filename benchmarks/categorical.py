@@ -18,7 +18,9 @@ from benchmarks import report
 Call = Callable[[int], object]
 """Logits in, evaluated indices out, with the random numbers of this seed."""
 
-FEWEST_PAIRS, MOST_PAIRS = 5, 300
+FEWEST_PAIRS = 5
+TURN_SECONDS = 0.005
+SEEDS = 500  # too many for the processor to learn their branches
 RESAMPLES = 10_000
 PEER_TARGET = 5
 LARGEST_SIZE, LARGEST_MEGABYTES = 10**7, 400
@@ -51,7 +53,7 @@ def contests(case: Case) -> Iterator[tuple[str, Call, Call]]:
     logits = np.random.default_rng(0).standard_normal((rows, size), np.float32)
     in_torch, in_mlx = torch.from_numpy(logits), mx.array(logits)
     generator = np.random.default_rng(0)
-    keys = [mx.random.key(seed) for seed in range(MOST_PAIRS + rows)]
+    keys = [mx.random.key(seed) for seed in range(SEEDS + rows)]
 
     def ours(array: object) -> Call:
         return lambda seed: ts.categorical(array, num_samples=size, seed=seed)
@@ -81,9 +83,12 @@ def contests(case: Case) -> Iterator[tuple[str, Call, Call]]:
 
 
 def seconds(call: Call, seed: int) -> float:
-    start = time.perf_counter()
-    call(seed)
-    return time.perf_counter() - start
+    """The mean over a turn, so that a short call's figure does not depend on who ran before."""
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < TURN_SECONDS or not calls:
+        call((seed + calls) % SEEDS)
+        calls += 1
+    return elapsed / calls
 
 
 def peak_bytes(call: Call, seed: int) -> float:
@@ -104,7 +109,7 @@ def pairs(
 ) -> np.ndarray:
     """[pairs, 2]: the peer's figure and ours. Who goes first alternates."""
     figures, deadline = [], time.perf_counter() + budget
-    for seed in range(MOST_PAIRS):
+    for seed in range(SEEDS):
         if seed >= FEWEST_PAIRS and time.perf_counter() > deadline:
             break
         step = -1 if seed % 2 else 1
@@ -157,7 +162,7 @@ def main(quick: bool = False) -> None:
     report.paragraph(
         "These are CPU figures, on one thread: M draws from each of B rows of N standard normal "
         "float32 logits. Ours takes the arrays of the peer's framework. A ratio is the median over "
-        "interleaved pairs of calls, with a bootstrap 95% interval, whose low end must reach the "
+        "interleaved pairs of turns, with a bootstrap 95% interval, whose low end must reach the "
         "target."
     )
     with mx.stream(mx.cpu):
