@@ -34,7 +34,8 @@ def batch_tokens():
 def test_the_estimate_of_a_block_keeps_within_its_bound(build):
     check = str(HERE / "estimate_check.cpp")
     output = subprocess.check_output(program(build, None, kernels=[check]))
-    assert 0.5 < float(output) <= 1
+    rough, close = map(float, output.split())
+    assert 0.5 < rough <= 1 and 0.5 < close <= 1
 
 
 @pytest.mark.parametrize("build", ["races", "no-avx"])

@@ -23,16 +23,36 @@ inline uint64_t share_word(double p) { return uint64_t(p * (1 - kSlack) * 0x1p64
 inline double limit_factor(double factor) { return std::clamp(factor, 0x1p-63, 0x1p63); }
 inline float limit_float(double x) { return float(std::clamp<double>(x, -kFloatMax, kFloatMax)); }
 
-// 2^(bits + exponent), not yet rounded to an integer, for -(bits + 2) <= exponent <= 0.
+// 2^f on [-1/2, 1/2], highest power first.
+constexpr float kExp2[] = {0x1.5bba18p-10f, 0x1.3cea88p-7f, 0x1.c6b752p-5f,
+                           0x1.ebf9bcp-3f,  0x1.62e42ap-1f, 1};
+
+template <int kCount, class Action>
+TS_INLINE void repeat(Action action) {
+  TS_UNROLL
+  for (int i = 0; i < kCount; ++i) action(i);
+}
+
+// Each exponent, from -(bits + 2) to 0, becomes 2^(bits + exponent), not yet rounded to an integer.
+// Several vectors go in step, since one alone would leave the processor waiting on each operation.
+template <int kCount>
+TS_INLINE void scaled_exp2(Floats (&x)[kCount], int bits) {
+  Floats rounded[kCount], power[kCount];
+  repeat<kCount>([&](int i) { rounded[i] = x[i] + kRounder; });
+  repeat<kCount>([&](int i) { x[i] = pinned(x[i] - (rounded[i] - kRounder)); });
+  repeat<5>([&](int n) {
+    repeat<kCount>([&](int i) { power[i] = pinned(n ? power[i] * x[i] : kExp2[0] * x[i]); });
+    repeat<kCount>([&](int i) { power[i] = pinned(power[i] + kExp2[n + 1]); });
+  });
+  repeat<kCount>([&](int i) {
+    x[i] = Floats(Words(power[i]) + ((Words(rounded[i]) + uint32_t(bits)) << 23));
+  });
+}
+
 TS_INLINE Floats scaled_exp2(Floats exponent, int bits) {
-  const Floats rounded = exponent + kRounder;
-  const Floats fraction = exponent - (rounded - kRounder);
-  Floats power = fraction * 0x1.5bba18p-10f + 0x1.3cea88p-7f;
-  power = power * fraction + 0x1.c6b752p-5f;
-  power = power * fraction + 0x1.ebf9bcp-3f;
-  power = power * fraction + 0x1.62e42ap-1f;
-  power = power * fraction + 1.0f;
-  return Floats(Words(power) + ((Words(rounded) + uint32_t(bits)) << 23));
+  Floats x[] = {exponent};
+  scaled_exp2(x, bits);
+  return x[0];
 }
 
 // From scores to weights, given a row's top score and temperature. -inf gets weight 0.
@@ -49,12 +69,27 @@ struct Scale {
     return max((scores - top) * factor, splat(kLowestExponent));
   }
 
-  TS_INLINE Floats unrounded(Floats scores) const {
-    return scaled_exp2(level(scores), kWeightBits);
+  // Calls visit(i, weights not yet rounded) for each vector of scores. It may go on to the end of
+  // the block that holds the last.
+  template <class Visit>
+  TS_INLINE void each_weight(const float* scores, size_t count, Visit visit) const {
+    constexpr int kInStep = 4;
+    for (size_t first = 0; first < count; first += kInStep * kLanes) {
+      Floats x[kInStep];
+      repeat<kInStep>([&](int i) { x[i] = level(load(scores + first + i * kLanes)); });
+      scaled_exp2(x, kWeightBits);
+      repeat<kInStep>([&](int i) { visit(first + i * kLanes, x[i]); });
+    }
+  }
+
+  TS_INLINE void weigh(const float* scores, size_t count, float* weights) const {
+    each_weight(scores, count, [=](size_t i, Floats weight) { store(weights + i, round(weight)); });
   }
 
   // A weight has at most 24 significant bits, so a float holds it exactly.
-  TS_INLINE Floats weight(Floats scores) const { return round(unrounded(scores)); }
+  TS_INLINE Floats weight(Floats scores) const {
+    return round(scaled_exp2(level(scores), kWeightBits));
+  }
   Mass weight(float score) const { return Mass(int64_t(weight(splat(score))[0])); }
 };
 
@@ -65,8 +100,8 @@ class ShortSum {
   TS_INLINE void add(Floats values) {
     const Floats high = values + kHighRounder;
     const Floats low = (values - (high - kHighRounder)) + kRounder;
-    high_ += Words(high);
-    low_ += Words(low);
+    high_ = pinned(high_ + Words(high));
+    low_ = pinned(low_ + Words(low));
     count_ += kLanes;
   }
 

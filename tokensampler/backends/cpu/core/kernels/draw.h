@@ -22,7 +22,7 @@ inline int32_t draw_exactly(Workspace& work, size_t first, size_t end, Key key) 
     const float* scores = row.read(start / kBlock);
     const size_t count = row.length(start / kBlock);
     float weights[kBlock];
-    for (size_t i = 0; i < count; i += kLanes) store(weights + i, scale.weight(load(scores + i)));
+    scale.weigh(scores, count, weights);
     for (size_t i = 0; i < count; ++i) cdf[start - first + i + 1] = total += int64_t(weights[i]);
   }
 

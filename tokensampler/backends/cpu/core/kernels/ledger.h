@@ -1,9 +1,10 @@
 // Bounds on each block's mass, tightened only as far as a decision needs.
 //
-// A block is first bounded by its maximum alone, then by a cheap estimate, and last summed exactly.
+// A block is first bounded by its maximum alone, then by estimates, and last summed exactly.
 // Whatever the bounds decide is what exact sums would have decided.
 #pragma once
 
+#include "core/kernels/estimate.h"
 #include "core/kernels/row.h"
 
 namespace tokensampler::TS_ISA {
@@ -12,34 +13,6 @@ struct Bounds {
   double lower, gap;
   double upper() const { return lower + gap; }
 };
-
-// How far a block's mass can be from its estimate. The cubic is off by 7.5e-5 at most, the rounded
-// exponent by 1.3e-5 and the sums by 3e-6, and each weight by a half from its own rounding.
-inline double estimate_error(double estimate) { return estimate * 1e-4 + kBlock / 2; }
-
-inline double estimate_mass(const float* scores, Scale scale) {
-  // Scaled by 2^23 and biased, an exponent reads as a float with the right power of two.
-  constexpr float kUnit = 0x1p23f, kBias = (127 + kWeightBits) * kUnit;
-  const Floats factor = splat(scale.factor * kUnit),
-               lowest = splat(kBias + kLowestExponent * kUnit);
-  Floats sums[2] = {};
-  TS_UNROLL
-  for (size_t i = 0; i < kBlock; i += kLanes) {
-    const Floats biased = multiply_add(load(scores + i) - scale.top, factor, splat(kBias));
-    const Ints bits = __builtin_convertvector(max(biased, lowest), Ints);
-    const Floats m = Floats((bits & 0x007FFFFF) | 0x3F800000);  // 1 + the exponent's fraction
-    Floats power = multiply_add(m, splat(0x1.3f96a6p-4f), splat(-0x1.065ad4p-7f));
-    power = multiply_add(power, m, splat(0x1.e93d48p-2f));
-    power = multiply_add(power, m, splat(0x1.cefc4cp-2f));
-    Floats& sum = sums[i / kLanes % 2];
-    sum = multiply_add(power, Floats(bits & 0x7F800000), sum);
-  }
-  return sum_of_lanes(sums[0] + sums[1]);
-}
-
-inline Mass exact_mass(const float* scores, size_t count, Scale scale) {
-  return exact_sum(count, [=](size_t i) { return scale.unrounded(load(scores + i)); });
-}
 
 class Ledger {
  public:
@@ -50,9 +23,8 @@ class Ledger {
   void open(Row& row) {
     row_ = &row;
     double *const lower = lower_.reserve(row.blocks()), *const gap = gap_.reserve(row.blocks());
-    const Scale scale = row.scale();
-    for (size_t block = 0, end = row.blocks(); block < end; block += kLanes) {
-      const Floats top = scale.weight(load(row.maxima() + block));
+    row.scale().each_weight(row.maxima(), row.blocks(), [=](size_t block, Floats weights) {
+      const Floats top = round(weights);
       float both[2 * kLanes];
       store(both, top);
       store(both + kLanes, (top + min(top, splat(1))) * float(kBlock));
@@ -60,7 +32,7 @@ class Ledger {
         store(lower + block + i, read_doubles(both + i));
         store(gap + block + i, read_doubles(both + kLanes + i));
       }
-    }
+    });
   }
 
   Bounds bounds(size_t begin, size_t end) const {
@@ -102,30 +74,56 @@ class Ledger {
     return total;
   }
 
-  // Takes each block whose gap is above the bar to an estimate, or if that cannot do, to its mass.
+  // Brings the gap of each block within the bar, by the cheapest means that can.
   void refine(size_t begin, size_t end, double bar) {
+    const double* const gap = gap_.data();
+    int32_t* const loose = loose_.reserve(end - begin);
+    size_t count = 0;
+    for (size_t first = begin; first < end; first += kLanes) {
+      const unsigned bits = double_bits(load<Doubles>(gap + first) > bar) |
+                            double_bits(load<Doubles>(gap + first + kHalf) > bar) << kHalf;
+      store(loose + count, pack(lane_numbers() + int32_t(first), bits));
+      count += lane_count(bits);
+    }
+    while (count > 0 && size_t(loose[count - 1]) >= end) --count;
+
+    count = estimate<Quality::kClose>(estimate<Quality::kRough>(count, bar), bar);
     const Scale scale = row_->scale();
-    for (size_t first = begin; first < end; first += kHalf) {
-      // Both halves of a double's mask are alike, so take every other bit.
-      unsigned bits = lane_bits(Ints(load<Doubles>(gap_.data() + first) > bar)) & 0x55;
-      for (; bits; bits &= bits - 1) {
-        const size_t block = first + __builtin_ctz(bits) / 2;
-        if (block < end) refine_block(block, bar, scale);
-      }
+    for (size_t i = 0; i < count; ++i) {
+      lower_[loose[i]] = double(int64_t(exact_mass(row_->read(loose[i]), kBlock, scale)));
+      gap_[loose[i]] = 0;
     }
   }
 
-  TS_INLINE void refine_block(size_t block, double bar, Scale scale) {
-    const float* scores = row_->read(block);
-    if (2 * estimate_error(lower_[block]) <= bar) {
-      const double estimate = estimate_mass(scores, scale), error = estimate_error(estimate);
-      lower_[block] = std::max(estimate - error, 0.0), gap_[block] = 2 * error;
-      if (2 * error <= bar) return;
+  // Estimates those of the loose blocks for which that may do, and returns how many stay loose.
+  // The middle loop branches on no result, so the processor can overlap its blocks.
+  template <Quality kQuality>
+  size_t estimate(size_t count, double bar) {
+    double *const lower = lower_.data(), *const gap = gap_.data();
+    int32_t *const loose = loose_.data(), *const chosen = chosen_.reserve(count);
+    float* const estimates = estimates_.reserve(count);
+    size_t left = 0, tried = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const int32_t block = chosen[tried] = loose[left] = loose[i];
+      const bool may_do = 2 * estimate_error<kQuality>(lower[block]) <= bar;
+      tried += may_do, left += !may_do;
     }
-    lower_[block] = double(int64_t(exact_mass(scores, kBlock, scale))), gap_[block] = 0;
+    const Scale scale = row_->scale();
+    for (size_t i = 0; i < tried; ++i) {
+      estimates[i] = estimate_mass<kQuality>(row_->read(chosen[i]), scale);
+    }
+    for (size_t i = 0; i < tried; ++i) {
+      const int32_t block = loose[left] = chosen[i];
+      const double error = estimate_error<kQuality>(estimates[i]);
+      lower[block] = std::max(estimates[i] - error, 0.0), gap[block] = 2 * error;
+      left += 2 * error > bar;
+    }
+    return left;
   }
 
   Row* row_ = nullptr;
+  Scratch<int32_t> loose_, chosen_;
+  Scratch<float> estimates_;
   Scratch<double> lower_, gap_;  // a block's mass is below 2^48, so a double holds it exactly
 };
 

@@ -60,22 +60,25 @@ struct List {
 
   void push(float score, int32_t id) { scores[size] = score, ids[size++] = id; }
 
-  // Appends the lanes that `select(i)` picks of values[i...] and ids_at(i), for i below `count`.
-  // The values may be this list's own, from an index that it has not yet reached.
-  template <class Ids, class Select>
-  TS_INLINE void append(const float* values, size_t count, Ids ids_at, Select select) {
-    float* const to_scores = scores.data();
-    int32_t* const to_ids = ids.data();
-    size_t end = size;
-    for (size_t i = 0; i < count; i += kLanes) {
-      const unsigned bits = lane_bits(select(i));
-      const Ints chosen_ids = pack(ids_at(i), bits);
-      store(to_scores + end, pack(load(values + i), bits));
-      store(to_ids + end, chosen_ids);
-      end += lane_count(bits);
+  // Appends chosen lanes for as long as it lives. They may be the list's own, from further on.
+  class Appender {
+   public:
+    explicit Appender(List& list)
+        : list_(list), scores_(list.scores.data()), ids_(list.ids.data()), size_(list.size) {}
+    ~Appender() { list_.size = size_; }
+
+    TS_INLINE void add(Floats scores, Ints ids, unsigned bits) {
+      store(scores_ + size_, pack(scores, bits));
+      store(ids_ + size_, pack(ids, bits));
+      size_ += lane_count(bits);
     }
-    size = end;
-  }
+
+   private:
+    List& list_;
+    float* scores_;
+    int32_t* ids_;
+    size_t size_;
+  };
 
   // Masks the rest of the last block, so that whole vectors can be read.
   void finish() {
@@ -86,10 +89,14 @@ struct List {
 
   // Keeps the tokens whose `values`, which are the scores or stand beside them, pass the cut.
   void keep(const float* values, Cut cut) {
-    const int32_t* const all_ids = ids.data();
-    const auto ids_at = [=](size_t i) { return load<Ints>(all_ids + i); };
-    append(scores.data(), std::exchange(size, 0), ids_at,
-           [=](size_t i) { return cut.keeps(load(values + i), ids_at(i)); });
+    {
+      const size_t count = std::exchange(size, 0);
+      Appender out(*this);
+      for (size_t i = 0; i < count; i += kLanes) {
+        const Ints own = load<Ints>(&ids[i]);
+        out.add(load(&scores[i]), own, lane_bits(cut.keeps(load(values + i), own)));
+      }
+    }
     finish();
   }
 
@@ -97,12 +104,8 @@ struct List {
 
   // Each token's weight, and 0 for the padding.
   const float* weigh(Scale scale, Scratch<float>& out) const {
-    float* const weights = out.reserve(size);
-    const float* const from = scores.data();
-    for (size_t i = 0, end = size; i < end; i += kLanes) {
-      store(weights + i, scale.weight(load(from + i)));
-    }
-    return weights;
+    scale.weigh(scores.data(), size, out.reserve(size));
+    return out.data();
   }
 };
 

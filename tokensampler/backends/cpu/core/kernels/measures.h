@@ -1,7 +1,8 @@
 // Exact statistics of a row's survivors, as reference/row.py defines them.
 #pragma once
 
-#include "core/kernels/ledger.h"
+#include "core/kernels/estimate.h"
+#include "core/kernels/row.h"
 
 namespace tokensampler::TS_ISA {
 
@@ -39,11 +40,10 @@ inline Spread spread_of(Row& row) {
   Spread spread;
   row.read_each(weight_floor(scale), [&](const float* scores, size_t count, size_t) {
     ShortSum mass, moments;
-    for (size_t i = 0; i < count; i += kLanes) {
-      const Floats x = load(scores + i), weights = scale.weight(x);
+    scale.each_weight(scores, count, [&](size_t i, Floats weights) {
       mass.add(weights);
-      moments.add(moment(x, weights, scale));
-    }
+      moments.add(moment(load(scores + i), round(weights), scale));
+    });
     spread.mass += mass.total(), spread.moments += moments.total();
   });
   return spread;

@@ -6,6 +6,27 @@
 
 namespace tokensampler::TS_ISA {
 
+struct Split {
+  Mass total = 0, above = 0;
+};
+
+// A block's mass, and that above the band. Scores within it are appended, with their indices.
+inline Split split_block(const float* scores, size_t first, Scale scale, float low, float high,
+                         List& band) {
+  ShortSum total, above;
+  List::Appender inside(band);
+  Ints indices = lane_numbers() + int32_t(first);
+  scale.each_weight(scores, kBlock, [&](size_t i, Floats weights) {
+    const Floats x = load(scores + i);
+    const Ints higher = x > high;
+    total.add(weights);
+    above.add(or_zero(higher, weights));
+    inside.add(x, indices, lane_bits(x >= low) & ~lane_bits(higher));
+    indices += kLanes;
+  });
+  return {total.total(), above.total()};
+}
+
 // One exact pass, given two scores that hold the cut between them. Only the tokens from `low` to
 // `high` are gathered. A wrong guess is noticed, and costs another pass.
 inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float high) {
@@ -13,18 +34,9 @@ inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float hig
   const Scale scale = row.scale();
   List& band = row.new_list(row.size());
   Mass total = 0, above = 0;
-  row.read_each(-kFloatMax, [&](const float* scores, size_t count, size_t first) {
-    ShortSum all, higher;
-    for (size_t i = 0; i < count; i += kLanes) {
-      const Floats x = load(scores + i), weights = scale.unrounded(x);
-      all.add(weights);
-      higher.add(or_zero(x > high, weights));
-    }
-    total += all.total(), above += higher.total();
-    row.append_to(band, scores, count, first, [=](size_t i) {
-      const Floats x = load(scores + i);
-      return (x >= low) & (x <= high);
-    });
+  row.read_each(-kFloatMax, [&](const float* scores, size_t, size_t first) {
+    const Split split = split_block(scores, first, scale, low, high, band);
+    total += split.total, above += split.above;
   });
   band.finish();
 
@@ -35,52 +47,56 @@ inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float hig
     return nucleus_in_band(work, share, -kFloatMax, low);
   }
   const Edge edge = work.selector.by_mass(band.scores.data(), weights, band.size, bar - above);
-  return {edge.value, band.ids[edge.index]};
+  return {edge.value, row.id(band.ids[edge.index])};
 }
 
-// For a nucleus too large to gather. A sample of the row guesses the scores below which a little
-// less, and a little more, than `tail` of the mass lies; light tokens sample well.
-inline Cut wide_nucleus(Workspace& work, uint64_t share, double tail) {
+// For a nucleus too large to gather. A sample of the row guesses the scores below which lie a
+// little less, and a little more, than the mass to be dropped; light tokens sample well.
+inline Cut wide_nucleus(Workspace& work, uint64_t share, double least_total) {
   constexpr size_t kSamples = 2048;
-  constexpr double kMargin = 1.25;
+  constexpr double kMargin = 1.2;
   Row& row = work.row;
   const size_t step = row.size() / kSamples | 1;
   List& sample = row.new_list(row.size() / step + 1);
   for (size_t index = step / 2; index < row.size(); index += step) sample.push(row.at(index), 0);
   sample.finish();
   const float* weights = sample.weigh(row.scale(), work.weights);
-  const double total = double(total_of(weights, sample.size));
-  const auto score_with_tail = [&](double mass, float otherwise) {
-    const double bar = total - mass / double(step) - 1;
-    if (bar < 0 || bar >= total) return otherwise;
+  const double sampled = double(total_of(weights, sample.size));
+  const bool total_is_known = work.ledger.bounds(0, row.blocks()).gap < least_total;
+  const double total = total_is_known ? least_total / double(step) : sampled;
+  const auto score_at = [&](double margin, float otherwise) {
+    const double bar = sampled - margin * (double(~share) * 0x1p-64) * total - 1;
+    if (bar < 0 || bar >= sampled) return otherwise;
     return work.selector.by_mass(sample.scores.data(), weights, sample.size, Mass(bar)).value;
   };
-  const float low = score_with_tail(tail / kMargin, -kFloatMax);
-  return nucleus_in_band(work, share, low, score_with_tail(tail * kMargin, kFloatMax));
+  const float low = score_at(1 / kMargin, -kFloatMax);
+  return nucleus_in_band(work, share, low, score_at(kMargin, kFloatMax));
 }
 
-// The cut within a head of the ranking that surely holds it. The total has to be known only so well
-// that its lower and its upper bound give the same token.
-inline Cut narrow_nucleus(Workspace& work, uint64_t share, const List& head, const float* weights) {
+// The cut, if it lies within this head of the ranking. The total has to be known only so well that
+// its lower and its upper bound give the same token.
+inline std::optional<Cut> nucleus_in_head(Workspace& work, uint64_t share, const List& head,
+                                          const float* weights, Mass head_mass, Bounds& total) {
   Ledger& ledger = work.ledger;
   const size_t blocks = work.row.blocks();
   const double p = double(share) * 0x1p-64, safe = 1 + 4 * Ledger::kSumError;
-  for (;;) {
-    const Bounds total = ledger.bounds(0, blocks);
+  for (;; total = ledger.bounds(0, blocks)) {
     const bool exact = total.gap <= total.lower * 64 * Ledger::kSumError;
     const Mass bar = exact ? mulhi(share, ledger.exact(0, blocks)) : Mass(p * total.lower / safe);
+    if (head_mass <= bar) return std::nullopt;
     const Edge edge = work.selector.by_mass(head.scores.data(), weights, head.size, bar);
     if (exact || double(edge.through) > p * total.upper() * safe) {
-      return {edge.value, head.ids[edge.index]};
+      return Cut{edge.value, head.ids[edge.index]};
     }
-    ledger.tighten(0, blocks, std::min(total.gap, double(weights[edge.index])) / 8);
+    const double room = std::max(0.6 * double(edge.through - bar), weights[edge.index] / 8.0);
+    ledger.tighten(0, blocks, std::min(room / p, total.gap / 4));
   }
 }
 
 inline Cut nucleus(Workspace& work, uint64_t share) {
   Row& row = work.row;
   const Scale scale = row.scale();
-  if (row.size() <= row.list_limit()) {
+  if (row.size() <= 2 * Row::kFewTokens) {
     const List& all = *row.gather(Cut{});
     const float* weights = all.weigh(scale, work.weights);
     const Mass bar = mulhi(share, total_of(weights, all.size));
@@ -88,28 +104,23 @@ inline Cut nucleus(Workspace& work, uint64_t share) {
     return {edge.value, all.ids[edge.index]};
   }
 
-  // Bound the total to within a part of the tail that the cut will drop.
-  const double p = double(share) * 0x1p-64;
   work.ledger.open(row);
   Bounds total = work.ledger.bounds(0, row.blocks());
-  while (total.gap > (1 - p) / 2 * total.lower) {
-    work.ledger.tighten(0, row.blocks(), (1 - p) / 4 * total.lower);
-    total = work.ledger.bounds(0, row.blocks());
-  }
+  const bool flat = total.lower > 64.0 * kTopWeight;  // so many blocks come near the top score
+  const double dropped = double(~share) * 0x1p-64;
 
-  // Gather ever lighter tokens until they hold more than the bar can be.
-  const double tail = (1 - p) * total.lower;
-  const double highest_bar = p * total.upper() * (1 + 4 * Ledger::kSumError);
-  for (float floor = std::min(float(std::log2(tail)) - kWeightBits - 4, 0.0f);
-       floor > kLowestExponent; floor -= 3) {
-    const List* head = row.gather({score_floor(scale, floor)}, row.list_limit());
+  // Gather ever lighter tokens. The more mass is still missing, the further the next step goes.
+  double floor = std::min(std::log2(dropped * total.lower) - kWeightBits - 3, 0.0);
+  while (!flat && floor > kLowestExponent) {
+    const List* head = row.gather({score_floor(scale, float(floor))}, row.size() / 6);
     if (!head) break;
     const float* weights = head->weigh(scale, work.weights);
-    if (double(total_of(weights, head->size)) > highest_bar) {
-      return narrow_nucleus(work, share, *head, weights);
-    }
+    const Mass mass = total_of(weights, head->size);
+    if (const auto cut = nucleus_in_head(work, share, *head, weights, mass, total)) return *cut;
+    const double missing = std::max((1 - double(mass) / total.lower) / dropped, 1.0);
+    floor -= std::min(1.5 + 3 * std::log2(missing), 6.0);
   }
-  return wide_nucleus(work, share, tail);
+  return wide_nucleus(work, share, total.lower);
 }
 
 }  // namespace tokensampler::TS_ISA

@@ -35,12 +35,14 @@ inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
   const size_t count = size_t(k);
 
   // The best k blocks each hold a token as good as the last one's maximum, so nothing that ranks
-  // below that token is needed, and no other block is read.
+  // below that token is needed, and no other block is read. With fewer blocks, it may still do.
   Cut enough;
-  if (count < row.blocks() && count <= row.live_blocks()) {
-    const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), count - 1);
+  if (row.size() > Row::kFewTokens) {
+    const size_t best = std::min(count, row.live_blocks());
+    const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), best - 1);
     const size_t last = edge.index * kBlock + row.length(edge.index) - 1;
     enough = Cut{edge.value, row.id(last)}.with_ties(keep_ties);
+    if (row.gather(enough)->size < count) enough = {};
   }
   const List& list = *row.gather(enough);
   if (list.size <= count) return enough;

@@ -36,7 +36,7 @@ inline void report_weights(Workspace& work, const Outcome& outcome, size_t numbe
     uint64_t* const to = outcome.weights + number * width;
     row.read_each(-kFloatMax, [&](const float* scores, size_t count, size_t first) {
       float weights[kBlock];
-      for (size_t i = 0; i < count; i += kLanes) store(weights + i, scale.weight(load(scores + i)));
+      scale.weigh(scores, count, weights);
       for (size_t i = 0; i < count; ++i) to[row.id(first + i)] = int64_t(weights[i]);
     });
   }

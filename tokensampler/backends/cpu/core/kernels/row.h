@@ -14,6 +14,8 @@ namespace tokensampler::TS_ISA {
 
 class Row {
  public:
+  static constexpr size_t kFewTokens = 4 * kBlock;
+
   double temperature = 1;
 
   // Starts on the caller's scores, and says whether they hold NaN.
@@ -30,7 +32,7 @@ class Row {
   const int32_t* list_ids() const { return list_.ids.data(); }
   int32_t id(size_t index) const { return is_list_ ? list_.ids[index] : int32_t(index); }
 
-  // -inf for a block without survivors, and so padded to a whole vector.
+  // -inf for a block without survivors, and so padded for Scale::each_weight.
   const float* maxima() const { return maxima_.data(); }
   size_t live_blocks() const {
     Ints count = {};
@@ -65,17 +67,9 @@ class Row {
     });
   }
 
-  // Appends the scores that `select(i)` picks, of a block that was read.
-  template <class Select>
-  TS_INLINE void append_to(List& list, const float* scores, size_t count, size_t first,
-                           Select select) const {
-    if (is_list_) {
-      const int32_t* ids = list_ids() + first;
-      list.append(scores, count, [=](size_t i) { return load<Ints>(ids + i); }, select);
-    } else {
-      const Ints ids = lane_numbers() + int32_t(first);
-      list.append(scores, count, [=](size_t i) { return ids + int32_t(i); }, select);
-    }
+  // The ids of a vector of indices.
+  TS_INLINE Ints ids_from(size_t index) const {
+    return is_list_ ? load<Ints>(list_ids() + index) : lane_numbers() + int32_t(index);
   }
 
   // The survivors that a cut would keep, or null if they are many more than `limit`. The list is
@@ -117,7 +111,7 @@ class Row {
   // Applies a cut that keeps the top token. Many survivors are cheaper left where they are.
   void keep(Cut cut) {
     if (cut.covers(cut_)) return;
-    if (gather(cut, is_list_ ? SIZE_MAX : list_limit())) return adopt_list();
+    if (gather(cut, is_list_ ? SIZE_MAX : kFewTokens)) return adopt_list();
     cut_ = cut;
     for (size_t block = 0; block < blocks(); block += kLanes) {
       const Floats tops = load(maxima() + block);
@@ -127,8 +121,6 @@ class Row {
     const size_t own = size_t(cut.id) / kBlock;  // its ties may all lie beyond the cut
     if (own < blocks()) maxima_[own] = max_of(read(own), kBlock);
   }
-
-  size_t list_limit() const { return std::max(size() / 16, 8 * kBlock); }
 
   // Masks what a grammar's bitmask forbids or does not reach. It must come before all other steps.
   void apply_mask(const int32_t* words, size_t count) {
@@ -195,7 +187,7 @@ class Row {
   bool take(const RowView& view) {
     source_ = Source(view);
     mask_ = nullptr, edited_ = false, cut_ = {}, gathered_.reset();
-    std::fill_n(maxima_.reserve(blocks()) + blocks(), kLanes, -kInfinity);
+    std::fill_n(maxima_.reserve(blocks()) + blocks(), kBlock / 4, -kInfinity);
     const bool has_nan = source_.find_maxima(maxima_.data());
     find_top();
     return has_nan;
@@ -257,18 +249,23 @@ class Row {
     const float* scores = read(block);
     for (size_t start = 0; start < length(block); start += 64, scores += 64) {
       const size_t first = block * kBlock + start;
-      uint64_t bits = 0;
-      TS_UNROLL
-      for (int i = 0; i < 64; i += kLanes)
-        bits |= uint64_t{lane_bits(load(scores + i) >= floor)} << i;
+      uint64_t bits = bits_at_least(scores, floor);
       if (__builtin_popcountll(bits) > kFew) {
-        append_to(spare_, scores, 64, first, [=](size_t i) { return load(scores + i) >= floor; });
+        List::Appender out(spare_);
+        for (size_t i = 0; i < 64; i += kLanes, bits >>= kLanes) {
+          out.add(load(scores + i), ids_from(first + i), bits & ((1 << kLanes) - 1));
+        }
         continue;
       }
-      for (; bits; bits &= bits - 1) {
-        const size_t i = __builtin_ctzll(bits);
+      // Mostly there are none, one or two, and a branch on which would be mispredicted.
+      const size_t end = spare_.size + __builtin_popcountll(bits);
+      const auto take_next = [&] {
+        const size_t i = __builtin_ctzll(bits | uint64_t{1} << 63);
         spare_.push(scores[i], id(first + i));
-      }
+        bits &= bits - 1;
+      };
+      for (take_next(), take_next(); bits;) take_next();
+      spare_.size = end;
     }
   }
 

@@ -56,6 +56,18 @@ TS_INLINE To bit_cast(From value) {
   return load<To>(&value);
 }
 
+// Keeps a vector in a register as it stands. Otherwise GCC loads it once for each use, and regroups
+// long chains of operations until they spill.
+template <class Vector>
+TS_INLINE Vector pinned(Vector value) {
+#if defined(__aarch64__)
+  asm("" : "+w"(value));
+#else
+  asm("" : "+x"(value));
+#endif
+  return value;
+}
+
 TS_INLINE Floats splat(float value) { return value - Floats{}; }
 
 TS_INLINE Ints lane_numbers() {
@@ -193,7 +205,7 @@ TS_INLINE Doubles read_doubles(const float* from) { return Doubles{from[0], from
 
 struct NanWatch {
   Ints any = {};
-  TS_INLINE void inputs(Floats a, Floats b) { any |= unordered(a, b); }
+  TS_INLINE void inputs(Floats a, Floats b) { any = pinned(any | unordered(a, b)); }
   TS_INLINE void result(Floats) {}
   bool seen() const { return lane_bits(any); }
 };
@@ -202,9 +214,48 @@ struct NanWatch {
 
 TS_INLINE Floats pack(Floats values, unsigned bits) { return Floats(pack(Ints(values), bits)); }
 
+// As lane_bits, for a comparison of Doubles.
+template <class Mask>
+TS_INLINE unsigned double_bits(Mask mask) {
+#if defined(TS_AVX2)
+  return _mm256_movemask_pd(Doubles(mask));
+#else
+  return unsigned((mask[0] & 1) | (mask[1] & 2));
+#endif
+}
+
 // How many lanes the bits select.
 TS_INLINE unsigned lane_count(unsigned bits) {
   return kLanes == 4 ? 0x4332322132212110u >> 4 * bits & 15 : __builtin_popcount(bits);
+}
+
+// Bit i says whether values[i] is at least `floor`, for 64 values.
+TS_INLINE uint64_t bits_at_least(const float* values, float floor) {
+  const auto test = [=](int vector) { return load(values + vector * kLanes) >= floor; };
+#if defined(__aarch64__)
+  const auto of_16 = [=](int v) {
+    const uint16x8_t low = vuzp1q_u16(uint16x8_t(test(v)), uint16x8_t(test(v + 1)));
+    const uint16x8_t high = vuzp1q_u16(uint16x8_t(test(v + 2)), uint16x8_t(test(v + 3)));
+    return vuzp1q_u8(uint8x16_t(low), uint8x16_t(high)) &
+           uint8x16_t(vdupq_n_u64(0x8040201008040201));
+  };
+  const uint8x16_t sums = vpaddq_u8(vpaddq_u8(of_16(0), of_16(4)), vpaddq_u8(of_16(8), of_16(12)));
+  return uint64x2_t(vpaddq_u8(sums, sums))[0];
+#elif defined(TS_AVX2)
+  const auto of_32 = [=](int v) {
+    const __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(__m256i(test(v)), __m256i(test(v + 1))),
+                           _mm256_packs_epi32(__m256i(test(v + 2)), __m256i(test(v + 3))));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    return uint64_t{uint32_t(_mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, order)))};
+  };
+  return of_32(0) | of_32(4) << 32;
+#else
+  uint64_t bits = 0;
+  TS_UNROLL
+  for (int v = 0; v < 16; ++v) bits |= uint64_t{lane_bits(test(v))} << v * kLanes;
+  return bits;
+#endif
 }
 
 // Lane i of the result is the maximum of all lanes of vectors[i].
@@ -227,12 +278,17 @@ TS_INLINE float max_of_lanes(Floats values) {
   return pair_max(values, values)[0];
 }
 
+// Adds by halves, which is quicker than lane by lane.
 template <class Vector>
 TS_INLINE auto sum_of_lanes(Vector values) {
-  auto sum = values[0];
-  TS_UNROLL
-  for (size_t lane = 1; lane < sizeof values / sizeof sum; ++lane) sum += values[lane];
-  return sum;
+  using Item = decltype(+values[0]);
+  if constexpr (sizeof values == 2 * sizeof(Item)) {
+    return values[0] + values[1];
+  } else {
+    typedef Item Half __attribute__((vector_size(sizeof values / 2)));
+    const char* bytes = reinterpret_cast<const char*>(&values);
+    return sum_of_lanes(load<Half>(bytes) + load<Half>(bytes + sizeof(Half)));
+  }
 }
 
 // Each lane's 64-bit product with a factor, as two halves.

@@ -97,7 +97,7 @@ class Source {
     NanWatch watch;
 
     TS_INLINE Floats max_of_pair(const char* data) {
-      const Floats a = load<Floats>(data), b = load<Floats>(data + sizeof a);
+      const Floats a = pinned(load<Floats>(data)), b = pinned(load<Floats>(data + sizeof a));
       watch.inputs(a, b);
       return max(a, b);
     }
@@ -132,7 +132,7 @@ class Source {
       Halfwords negative = Halfwords(greatest);
       TS_UNROLL
       for (size_t i = sizeof(Shorts); i < kBytes; i += sizeof(Shorts)) {
-        const Shorts bits = load<Shorts>(data + i);
+        const Shorts bits = pinned(load<Shorts>(data + i));
         greatest = greater(greatest, bits);
         least = lesser(least, bits);
         negative = greater(negative, Halfwords(bits));

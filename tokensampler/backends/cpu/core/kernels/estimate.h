@@ -1,0 +1,51 @@
+// A block's mass in three qualities: roughly, closely and exactly, at about 1 : 2 : 5 in cost.
+#pragma once
+
+#include "core/kernels/arithmetic.h"
+#include "core/kernels/source.h"
+
+namespace tokensampler::TS_ISA {
+
+enum class Quality { kRough, kClose };
+
+// How far a block's mass can be from its estimate. The straight line is off by 2.99% at most, and
+// the cubic by 7.5e-5; the rounded exponent adds 1.3e-5 and the sums 3e-6. Each weight is off by up
+// to a half from its own rounding.
+template <Quality kQuality>
+TS_INLINE double estimate_error(double estimate) {
+  return estimate * (kQuality == Quality::kRough ? 0.031 : 1e-4) + kBlock / 2;
+}
+
+// Scaled by 2^23 and biased, an exponent n + f reads as the float 2^n * (1 + f), which is a little
+// over 2^(n + f). A rough estimate leaves it at that, and a close one mends it with a cubic.
+template <Quality kQuality>
+TS_INLINE float estimate_mass(const float* scores, Scale scale) {
+  constexpr float kUnit = 0x1p23f, kBias = (127 + kWeightBits) * kUnit, kLineCentre = 0.971f;
+  const Floats factor = splat(scale.factor * kUnit),
+               lowest = splat(kBias + kLowestExponent * kUnit);
+  Floats sums[2] = {};
+  TS_UNROLL
+  for (size_t i = 0; i < kBlock; i += kLanes) {
+    const Floats biased = multiply_add(load(scores + i) - scale.top, factor, splat(kBias));
+    const Ints bits = __builtin_convertvector(max(biased, lowest), Ints);
+    Floats& sum = sums[i / kLanes % 2];
+    if constexpr (kQuality == Quality::kRough) {
+      sum += Floats(bits);
+    } else {
+      const Floats m = Floats((bits & 0x007FFFFF) | 0x3F800000);  // 1 + f
+      Floats power = multiply_add(m, splat(0x1.3f96a6p-4f), splat(-0x1.065ad4p-7f));
+      power = multiply_add(power, m, splat(0x1.e93d48p-2f));
+      power = multiply_add(power, m, splat(0x1.cefc4cp-2f));
+      sum = multiply_add(power, Floats(bits & 0x7F800000), sum);
+    }
+  }
+  return sum_of_lanes(sums[0] + sums[1]) * (kQuality == Quality::kRough ? kLineCentre : 1);
+}
+
+TS_INLINE Mass exact_mass(const float* scores, size_t count, Scale scale) {
+  ShortSum sum;
+  scale.each_weight(scores, count, [&](size_t, Floats weights) { sum.add(weights); });
+  return sum.total();
+}
+
+}  // namespace tokensampler::TS_ISA
