@@ -51,7 +51,7 @@ def on_host(backend):
 class Subject:
     name: str
     run_plan: Callable  # (plan, scores, inputs, want) -> an Outcome of NumPy arrays
-    slow: bool = False
+    slow: bool = False  # emulated, so it gets fewer draws, and all its reports from one call
 
     def run(self, stages, scores, want=TOKEN_ONLY, *, vocab_size=None, seed=1, **inputs):
         """The outcome of a chain without hooks. `inputs` are those of `Sampler.draw`."""
@@ -71,6 +71,8 @@ class Subject:
         before = _digest(scores)
         everything = Want(True, max(want.top for want in wants), True, True)
         expected = _expected(plan, scores, before, inputs, everything, draws)
+        if self.slow and wants is WANTS:
+            wants = TOKEN_ONLY, everything
         for want in wants:
             outcome = self.run_plan(plan, scores, inputs, want)
             for name in _fields(plan, want):
