@@ -18,10 +18,13 @@ file(GLOB PORTABLE CONFIGURE_DEPENDS ${CPU}/binding/*.cpp ${CPU}/core/*.cpp)
 file(GLOB KERNELS CONFIGURE_DEPENDS ${CPU}/core/kernels/*.cpp)
 
 # A fused multiply-add would change the weights' bits.
-set(EXACT -ffp-contract=off -fno-fast-math -fno-math-errno)
+set(OPTIONS -ffp-contract=off -fno-fast-math -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND OPTIONS -fno-schedule-insns)  # on arm64 it hoists loads until the registers spill
+endif()
 
 nanobind_add_module(_core NOMINSIZE ${PORTABLE} ${KERNELS})
-target_compile_options(_core PRIVATE ${EXACT})
+target_compile_options(_core PRIVATE ${OPTIONS})
 target_include_directories(_core PRIVATE ${CPU})
 target_link_libraries(_core PRIVATE Threads::Threads)
 
@@ -33,7 +36,7 @@ if(ARCHITECTURE MATCHES "^(x86_64|AMD64|amd64)$")
   # The kernels again, for AVX2. As a library they are linked last, so that of the standard
   # library's inline functions, which both builds hold, the linker keeps the baseline's copy.
   add_library(avx2 STATIC ${KERNELS})
-  target_compile_options(avx2 PRIVATE ${EXACT} -mavx2 -mfma -mf16c -mbmi -DTS_ISA=avx2)
+  target_compile_options(avx2 PRIVATE ${OPTIONS} -mavx2 -mfma -mf16c -mbmi -DTS_ISA=avx2)
   target_include_directories(avx2 PRIVATE ${CPU})
   target_compile_definitions(_core PRIVATE TS_WITH_AVX2)
   target_link_libraries(_core PRIVATE avx2)

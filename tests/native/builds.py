@@ -41,7 +41,7 @@ def _recipe(build):
     gcc = need("aarch64-linux-gnu-g++")
     clang = [need(*CLANG), "--target=aarch64-linux-gnu"]  # Macs build with Clang
     return (
-        [*{"neon": clang, "neon-gcc": [gcc]}[build], "-O3", "-static"],
+        [*{"neon": clang, "neon-gcc": [gcc, "-fno-schedule-insns"]}[build], "-O3", "-static"],
         False,
         [need("qemu-aarch64")],
     )

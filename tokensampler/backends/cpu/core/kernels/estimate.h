@@ -23,10 +23,11 @@ TS_INLINE float estimate_mass(const float* scores, Scale scale) {
   constexpr float kUnit = 0x1p23f, kBias = (127 + kWeightBits) * kUnit, kLineCentre = 0.971f;
   const Floats factor = splat(scale.factor * kUnit),
                lowest = splat(kBias + kLowestExponent * kUnit);
+  const Floats top = splat(scale.top);
   Floats sums[2] = {};
   TS_UNROLL
   for (size_t i = 0; i < kBlock; i += kLanes) {
-    const Floats biased = multiply_add(load(scores + i) - scale.top, factor, splat(kBias));
+    const Floats biased = multiply_add(load(scores + i) - top, factor, splat(kBias));
     const Ints bits = __builtin_convertvector(max(biased, lowest), Ints);
     Floats& sum = sums[i / kLanes % 2];
     if constexpr (kQuality == Quality::kRough) {

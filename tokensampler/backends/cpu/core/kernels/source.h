@@ -55,14 +55,6 @@ class Source {
     return buffer;
   }
 
-  void prefetch(size_t block) const {
-    if (block >= packed_blocks_) return;
-    const char* end = address((block + 1) * kBlock);
-    for (const char* line = address(block * kBlock); line < end; line += 64) {
-      __builtin_prefetch(line);
-    }
-  }
-
   // Writes each block's maximum, passing over NaN, and says whether there was any.
   bool find_maxima(float* maxima) const {
     const size_t grouped = packed_blocks_ / kLanes * kLanes;
