@@ -1,6 +1,5 @@
 // Finds the token at which the running count or mass of the ranking passes a bar, without a sort
-// of the row. Each round splits a range of ranks into THREADS slices and keeps the one with the
-// bar.
+// of the row. Each round splits a range of ranks into THREADS slices and keeps the bar's slice.
 #include "row.h"
 
 namespace tokensampler {
@@ -144,8 +143,8 @@ TS_FUNCTION Slice slice_of(Selector selector, Search search) {
 // is right.
 TS_FUNCTION u64 select_rank(Selector selector, Search search, bool keep_ties) {
   for (u32 turn = 0; turn < MOST_ROUNDS; ++turn) {
-    if (search.low == search.high || (keep_ties && key_of(search.low) == key_of(search.high)))
-      break;
+    const bool all_tie = key_of(search.low) == key_of(search.high);
+    if (search.low == search.high || (keep_ties && all_tie)) break;
     search = narrow(selector, search, slice_of(selector, search));
   }
   return search.low;
