@@ -257,7 +257,7 @@ class Sampler:
     def backend_for(self, scores: Array) -> backends.Choice:
         """Which back end a call on these scores would use, and why."""
         request = _request(scores, False, self._seed)
-        return backends.choice(self._backend, self._chain.plans[-1], request, _TOKEN_ONLY)
+        return self._chain.choice(self._backend, request)
 
     def _check_state(self, request: Request) -> None:
         memory = self._chain.memory

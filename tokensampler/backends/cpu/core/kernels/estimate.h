@@ -24,23 +24,22 @@ TS_INLINE float estimate_mass(const float* scores, Scale scale) {
   const Floats factor = splat(scale.factor * kUnit),
                lowest = splat(kBias + kLowestExponent * kUnit);
   const Floats top = splat(scale.top);
-  Floats sums[2] = {};
-  TS_UNROLL
-  for (size_t i = 0; i < kBlock; i += kLanes) {
-    const Floats biased = multiply_add(load(scores + i) - top, factor, splat(kBias));
+  const auto add = [&](Floats sum, const float* from) {
+    const Floats biased = multiply_add(load(from) - top, factor, splat(kBias));
     const Ints bits = __builtin_convertvector(max(biased, lowest), Ints);
-    Floats& sum = sums[i / kLanes % 2];
-    if constexpr (kQuality == Quality::kRough) {
-      sum += Floats(bits);
-    } else {
-      const Floats m = Floats((bits & 0x007FFFFF) | 0x3F800000);  // 1 + f
-      Floats power = multiply_add(m, splat(0x1.3f96a6p-4f), splat(-0x1.065ad4p-7f));
-      power = multiply_add(power, m, splat(0x1.e93d48p-2f));
-      power = multiply_add(power, m, splat(0x1.cefc4cp-2f));
-      sum = multiply_add(power, Floats(bits & 0x7F800000), sum);
-    }
+    if (kQuality == Quality::kRough) return sum + Floats(bits);
+    const Floats m = Floats((bits & 0x007FFFFF) | 0x3F800000);  // 1 + f
+    Floats power = multiply_add(m, splat(0x1.3f96a6p-4f), splat(-0x1.065ad4p-7f));
+    power = multiply_add(power, m, splat(0x1.e93d48p-2f));
+    power = multiply_add(power, m, splat(0x1.cefc4cp-2f));
+    return multiply_add(power, Floats(bits & 0x7F800000), sum);
+  };
+  Floats even = {}, odd = {};
+  TS_UNROLL
+  for (size_t i = 0; i < kBlock; i += 2 * kLanes) {
+    even = add(even, scores + i), odd = add(odd, scores + i + kLanes);
   }
-  return sum_of_lanes(sums[0] + sums[1]) * (kQuality == Quality::kRough ? kLineCentre : 1);
+  return sum_of_lanes(even + odd) * (kQuality == Quality::kRough ? kLineCentre : 1);
 }
 
 TS_INLINE Mass exact_mass(const float* scores, size_t count, Scale scale) {
