@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from http.server import ThreadingHTTPServer
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import server as stock
 from mlx_lm.models.cache import can_trim_prompt_cache
 from mlx_lm.server import _run_http_server
@@ -143,6 +144,13 @@ class Generator(stock.ResponseGenerator):  # type: ignore[misc]
             return super().generate(*args, **kwargs)
         except _BadRequestError as error:
             raise _Refusal(str(error)) from None
+
+    def _run_generate(self) -> None:
+        try:
+            super()._run_generate()
+        finally:
+            # Left to the thread's own end, MLX's clean-up races with Python's exit, and aborts.
+            mx.clear_streams()
 
     def _generate(self) -> None:
         try:

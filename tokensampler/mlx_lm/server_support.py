@@ -16,6 +16,7 @@ _NAMES = {
     "ResponseGenerator._is_batchable": "self args",
     "ResponseGenerator._make_state_machine": "self model_key tokenizer stop_words",
     "ResponseGenerator._next_request": "self timeout",
+    "ResponseGenerator._run_generate": "self",
     "ResponseGenerator._tokenize": "self tokenizer request args",
     "ResponseGenerator.generate": "self request generation_args progress_callback",
     "ResponseGenerator.stop_and_join": "self",
