@@ -85,7 +85,7 @@ class Sampler:
                 "cannot be given with it"
             )
         self._chain = Chain(stages, vocab_size)
-        backends.check(backend, self._chain.plans)
+        backends.check_name(backend)
         self._seed = None if seed is None else key_part("seed", seed).tolist()
         self._shortcut = make_shortcut(self._chain, backend, self._seed)
         self._backend = backend

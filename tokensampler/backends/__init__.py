@@ -1,6 +1,6 @@
 """The back ends, and the choice between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
     reason: str
 
 
-def check(name: str, plans: Sequence[Plan]) -> None:
+def check_name(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, but is {name!r}")
     if name == "metal" and not device.available():

@@ -62,7 +62,7 @@ def dry(
     """Penalise each token that would extend a repeat of at least `allowed` tokens."""
     if multiplier == 0:
         return
-    history, breakers = recent(row, window), _split_breakers(ids)
+    history, breakers = recent(row, window), split_breakers(ids)
     limit = _tokens_since_breaker(history, breakers)
     longest: dict[int, int] = {}
     for end in range(1, len(history)):
@@ -71,10 +71,10 @@ def dry(
             length += 1
         if length >= allowed and [history[end]] not in breakers:
             longest[history[end]] = max(length, longest.get(history[end], 0))
-    add(row, {i: -multiplier * _power(base, n - int(allowed)) for i, n in longest.items()})
+    add(row, {i: -multiplier * power(base, n - int(allowed)) for i, n in longest.items()})
 
 
-def _split_breakers(ids: tuple[int, ...]) -> list[list[int]]:
+def split_breakers(ids: tuple[int, ...]) -> list[list[int]]:
     ends = [-1] + [i for i, token in enumerate(ids) if token < 0]
     return [list(ids[start + 1 : end]) for start, end in pairwise(ends)]
 
@@ -88,7 +88,7 @@ def _tokens_since_breaker(history: list[int], breakers: list[list[int]]) -> int:
     return len(history)
 
 
-def _power(base: float, exponent: int) -> float:
+def power(base: float, exponent: int) -> float:
     result = 1.0
     while exponent:
         if exponent & 1:

@@ -12,7 +12,7 @@ from tokensampler.backends.arrays import Array
 from tokensampler.backends.metal.tables import word_table
 from tokensampler.plan import Op, Step
 from tokensampler.reference.arithmetic import FACTOR_LIMIT, FLOAT32_MAX, limit_factor
-from tokensampler.reference.edits import _power, _split_breakers, flush
+from tokensampler.reference.edits import flush, power, split_breakers
 
 _WINDOWED = {Op.REPETITION_PENALTY: 1, Op.PRESENCE_PENALTY: 0, Op.FREQUENCY_PENALTY: 0, Op.DRY: 0}
 """The steps whose last setting is a window, and the first setting that turns each off."""
@@ -119,8 +119,8 @@ def _tempered(amounts: Any, temperature: float) -> NDArray[np.float32]:
 def _dry(step: Step, temperature: float) -> _Edit:
     multiplier, base, allowed, _ = step.settings
     powers = range(math.ceil(_growth(multiplier * temperature, base)) + 1)
-    amounts = _tempered([-multiplier * _power(base, n) for n in powers], temperature)
-    breakers = sorted(_split_breakers(step.ids))
+    amounts = _tempered([-multiplier * power(base, n) for n in powers], temperature)
+    breakers = sorted(split_breakers(step.ids))
     lengths = [len(breaker) for breaker in breakers]
     data = [
         int(allowed),
