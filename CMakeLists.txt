@@ -5,7 +5,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "tokensampler needs GCC or Clang, for their vector extensions")
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -26,7 +26,7 @@ endif()
 nanobind_add_module(_core NOMINSIZE ${PORTABLE} ${KERNELS})
 target_compile_options(_core PRIVATE ${OPTIONS})
 target_include_directories(_core PRIVATE ${CPU})
-target_link_libraries(_core PRIVATE Threads::Threads)
+target_link_libraries(_core PRIVATE Python::NumPy Threads::Threads)
 
 set(ARCHITECTURE ${CMAKE_SYSTEM_PROCESSOR})
 if(CMAKE_OSX_ARCHITECTURES)

@@ -3,6 +3,7 @@
 It is a process of its own because memory that an earlier benchmark freed would hide the rise.
 """
 
+import ctypes
 import resource
 import sys
 from pathlib import Path
@@ -28,6 +29,14 @@ def peak() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
+def fresh_peak() -> int:
+    """On Linux, first gives back the pages that start-up freed, whose reuse would show no rise."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    return peak()
+
+
 def samplers() -> list[ts.Sampler]:
     return [ts.Sampler(**settings, seed=0, backend="cpu") for settings in SETTINGS]
 
@@ -40,7 +49,7 @@ def over_shape(batch: int, size: int) -> int:
     for sampler in chains:
         sampler(rows[0, :128], tokens=HISTORY)  # pages the code in
     scores.fill(0)
-    before = peak()
+    before = fresh_peak()
     for first in range(0, 8, batch):
         for i, row in enumerate(scores, first):
             row.reshape(-1, width)[:] = rows[i % len(rows), :width]

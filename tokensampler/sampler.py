@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokensampler import backends, positioned
 from tokensampler.backends.arrays import Array, check_shape, framework_of, to_numpy
+from tokensampler.backends.cpu import Counter
 from tokensampler.backends.request import Request, key_part
 from tokensampler.chain import Chain, Hook
 from tokensampler.draw import Draw, make_draw
@@ -90,8 +91,8 @@ class Sampler:
         self._shortcut = make_shortcut(self._chain, backend, self._seed)
         self._backend = backend
         self._watch = Watch(on_invalid)
-        self._lock = threading.RLock()
-        self._position = 0
+        self._counter = Counter()
+        self._lock = threading.RLock()  # keeps the state in step with the counter
         self._state: NDArray[np.float64] | None = None
 
     @classmethod
@@ -121,7 +122,7 @@ class Sampler:
     @property
     def position(self) -> int:
         """The position of the next call."""
-        return self._position
+        return int(self._counter.next)
 
     def __call__(
         self, scores: Array, *, tokens: Any = None, mask: Any = None, last: bool = False
@@ -132,12 +133,10 @@ class Sampler:
         """
         if self._chain.memory:
             with self._lock:  # each draw needs the state of the one before
-                token, self._state = self._call(scores, self._position, tokens, mask, last)
-                self._position += 1
+                token, self._state = self._call(scores, self.position, tokens, mask, last)
+                self._counter.take()
             return token
-        with self._lock:
-            position = self._position
-            self._position = position + 1
+        position = self._counter.take()
         try:
             if self._shortcut and tokens is None and mask is None and not last:
                 token = self._shortcut(scores, position, self._watch)
@@ -145,15 +144,13 @@ class Sampler:
                     return token
             return self._call(scores, position, tokens, mask, last)[0]
         except BaseException:
-            with self._lock:
-                if self._position == position + 1:  # else another thread has moved on
-                    self._position = position
+            self._counter.give_back(position)
             raise
 
     def reset(self) -> None:
         """Start over: the next call is position 0, and stages forget what they learned."""
         with self._lock:
-            self._position, self._state = 0, None
+            self._counter.next, self._state = 0, None
 
     def draw(
         self,
@@ -308,11 +305,11 @@ class Sampler:
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             state = None if self._state is None else self._state.tolist()
-            return {"arguments": self._arguments(), "position": self._position, "state": state}
+            return {"arguments": self._arguments(), "position": self.position, "state": state}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Sampler.__init__(self, **saved["arguments"])
-        self._position = saved["position"]
+        self._counter.next = saved["position"]
         self._state = None if saved["state"] is None else np.array(saved["state"], np.float64)
 
 

@@ -16,27 +16,29 @@ from tokensampler.invalid import Watch
 Shortcut: TypeAlias = Callable[[Array, int, Watch], Array]
 """(scores, position, watch) -> tokens, or None if the scores may be on a Metal GPU."""
 
-_IDS = np.dtype(np.int64)
-
 
 def make_shortcut(chain: Chain, backend: str, seed: object) -> Shortcut | None:
     if backend not in ("auto", "cpu") or isinstance(seed, list) or chain.plans[0].shape:
         return None
     if chain.hooks or chain.memory or chain.reads_history:
         return None
-    sample, may_use_metal = cpu.native_plan(chain.plans[0]).sample, backend == "auto"
+    sample, plan, ndarray = cpu._core.sample, cpu.native_plan(chain.plans[0]), np.ndarray
 
     def shortcut(scores: Array, position: int, watch: Watch) -> Array:
+        if type(scores) is ndarray and seed is not None:
+            ids = sample(plan, scores, seed, position, False)
+            if ids is not None:
+                return ids
         framework = framework_of(scores)
-        if may_use_metal and framework.name == "mlx" and metal.available():
+        if backend == "auto" and framework.name == "mlx" and metal.available():
             return None
-        shape = scores.shape
-        check_shape(shape)
+        check_shape(scores.shape)
         host = framework.read(scores)
         key = (framework.fresh_seed(), 0) if seed is None else (seed, position)
-        ids = np.empty(shape[:-1], _IDS)
-        if faults := sample(host, key, ids):
-            watch.see(np.frombuffer(faults, np.uint8).reshape(ids.shape))
+        ids = sample(plan, host, *key, True)
+        if type(ids) is tuple:
+            ids, status = ids
+            watch.see(np.frombuffer(status, np.uint8).reshape(ids.shape))
         return framework.tokens(ids, scores)
 
     return shortcut

@@ -1,18 +1,14 @@
 """The sampler's C++ core under sanitizers and on other instruction sets, as back ends to test."""
 
-import dataclasses
 import functools
 
 import numpy as np
 
 from tests.native.builds import Driver, program
+from tokensampler.backends.cpu import batch_fields, outcome_fields
 from tokensampler.plan import Outcome
 
 BUILDS = ("baseline", "sanitized", "neon", "neon-gcc")
-
-
-def _fields(record):
-    return [getattr(record, field.name) for field in dataclasses.fields(record)]
 
 
 @functools.cache
@@ -22,10 +18,10 @@ def runner(build):
 
     def run(plan, batch, want):
         outcome = Outcome.blank(plan, batch.scores.shape, want)
-        arrays = _fields(batch) + _fields(outcome)
+        arrays = [*batch_fields(batch), *outcome_fields(outcome)]
         for step in plan.steps:
             arrays += np.int32([step.op]), np.int32(step.ids), np.float64(step.values)
-        driver.call(arrays, _fields(outcome))
+        driver.call(arrays, outcome_fields(outcome))
         return outcome
 
     return run

@@ -60,13 +60,18 @@ def table(name: str, values: NDArray[Any], rows: tuple[int, ...], inner: int) ->
             )
         values = np.broadcast_to(values.reshape(outer + entry), rows[: len(outer)] + entry)
         outer = rows[: len(outer)]
-    return np.require(values.reshape(math.prod(outer), *entry), requirements=("C", "A"))
+    values = values.reshape(math.prod(outer), *entry)
+    return values if values.flags.c_contiguous and values.flags.aligned else values.copy()
+
+
+def _is_word(value: Any, bits: int = 64) -> bool:
+    return type(value) is int and 0 <= value < 1 << bits
 
 
 def key_part(name: str, value: Any) -> NDArray[np.uint64]:
     """A seed, stream or position, or an array of them."""
     bits = KEY_BITS[name]
-    if type(value) is int and 0 <= value < 1 << bits:
+    if _is_word(value, bits):
         return np.array(value, np.uint64)
     if find_framework(value):
         array = to_numpy(value)
@@ -102,6 +107,8 @@ def default_streams(rows: tuple[int, ...], *spans: tuple[int, ...]) -> NDArray[n
 
 def keys(seed: Any, stream: Any, position: Any, rows: tuple[int, ...]) -> NDArray[np.uint64]:
     """[rows, 3]: each row's seed, stream and position."""
+    if stream is None and math.prod(rows) == 1 and _is_word(seed) and _is_word(position):
+        return np.array([(seed, 0, position)], np.uint64)  # a generation loop's usual call
     result = np.empty((*rows, 3), np.uint64)
     spans = []
     for column, name, value in (0, "seed", seed), (1, "stream", stream), (2, "position", position):

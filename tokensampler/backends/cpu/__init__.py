@@ -3,12 +3,16 @@
 import numbers
 import os
 import weakref
+from operator import attrgetter
 from typing import Any
 
 from tokensampler.backends.cpu import _core as _core
 from tokensampler.plan import Batch, Outcome, Plan, Want
 
 MOST_THREADS = 1024
+
+Counter = _core.Counter
+batch_fields, outcome_fields = attrgetter(*Batch.__slots__), attrgetter(*Outcome.__slots__)
 
 _native_plans: "weakref.WeakKeyDictionary[Plan, Any]" = weakref.WeakKeyDictionary()
 
@@ -24,7 +28,7 @@ def native_plan(plan: Plan) -> Any:
 
 def run(plan: Plan, batch: Batch, want: Want) -> Outcome:
     outcome = Outcome.blank(plan, batch.scores.shape, want)
-    native_plan(plan).run(batch, outcome)
+    native_plan(plan).run(batch_fields(batch), outcome_fields(outcome))
     return outcome
 
 

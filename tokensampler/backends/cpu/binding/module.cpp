@@ -5,6 +5,7 @@
 
 namespace tokensampler {
 void bind_sampler(nanobind::module_& module);
+void bind_shortcut(nanobind::module_& module);
 void bind_categorical(nanobind::module_& module);
 }  // namespace tokensampler
 
@@ -15,5 +16,6 @@ NB_MODULE(_core, module) {
   module.def("thread_limit", &thread_limit);
   module.def("set_thread_limit", &set_thread_limit);
   bind_sampler(module);
+  bind_shortcut(module);
   bind_categorical(module);
 }

@@ -27,12 +27,6 @@ inline float limit_float(double x) { return float(std::clamp<double>(x, -kFloatM
 constexpr float kExp2[] = {0x1.5bba18p-10f, 0x1.3cea88p-7f, 0x1.c6b752p-5f,
                            0x1.ebf9bcp-3f,  0x1.62e42ap-1f, 1};
 
-template <int kCount, class Action>
-TS_INLINE void repeat(Action action) {
-  TS_UNROLL
-  for (int i = 0; i < kCount; ++i) action(i);
-}
-
 // Each exponent, from -(bits + 2) to 0, becomes 2^(bits + exponent), not yet rounded to an integer.
 // Several vectors go in step, since one alone would leave the processor waiting on each operation.
 template <int kCount>

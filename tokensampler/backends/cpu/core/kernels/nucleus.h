@@ -112,7 +112,7 @@ inline Cut nucleus(Workspace& work, uint64_t share) {
   // Gather ever lighter tokens. The more mass is still missing, the further the next step goes.
   double floor = std::min(std::log2(dropped * total.lower) - kWeightBits - 3, 0.0);
   while (!flat && floor > kLowestExponent) {
-    const List* head = row.gather({score_floor(scale, float(floor))}, row.size() / 6);
+    const List* head = row.gather({score_floor(scale, float(floor))}, row.size() / 4);
     if (!head) break;
     const float* weights = head->weigh(scale, work.weights);
     const Mass mass = total_of(weights, head->size);

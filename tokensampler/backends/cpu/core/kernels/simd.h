@@ -36,6 +36,12 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Halfwords = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));
 
+template <int kCount, class Action>
+TS_INLINE void repeat(Action action) {
+  TS_UNROLL
+  for (int i = 0; i < kCount; ++i) action(i);
+}
+
 template <class T>
 TS_INLINE T load(const void* from) {
   T value;

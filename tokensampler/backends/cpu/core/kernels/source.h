@@ -44,14 +44,18 @@ class Source {
 
   float at(size_t index) const {
     if (view_.format == Format::kFloat32) return load<float>(address(index));
-    const uint16_t bits[kLanes] = {load<uint16_t>(address(index))};
-    return (view_.format == Format::kFloat16 ? read_float16(bits) : read_bfloat16(bits))[0];
+    const Halfwords bits = {load<uint16_t>(address(index))};
+    return (view_.format == Format::kFloat16 ? read_float16(&bits) : read_bfloat16(&bits))[0];
   }
 
   // A block as kBlock floats, padded with -inf: in place if possible, and otherwise in `buffer`.
   TS_INLINE const float* read(size_t block, float* buffer) const {
     if (block < plain_blocks_) return reinterpret_cast<const float*>(view_.data) + block * kBlock;
-    convert(block, buffer);
+    if (block < packed_blocks_ && view_.format != Format::kFloat32) {
+      widen(address(block * kBlock), buffer);
+    } else {
+      copy(block, buffer);
+    }
     return buffer;
   }
 
@@ -166,23 +170,24 @@ class Source {
     for (size_t i = 0; i < count; ++i) to[i] = load<Item>(from + ptrdiff_t(i) * stride);
   }
 
-  void convert(size_t block, float* buffer) const {
+  void widen(const char* halves, float* to) const {
+    if (view_.format == Format::kFloat16) {
+      repeat<kBlock / kLanes>(
+          [=](int i) { store(to + i * kLanes, read_float16(halves + 2 * i * kLanes)); });
+    } else {
+      repeat<kBlock / kLanes>(
+          [=](int i) { store(to + i * kLanes, read_bfloat16(halves + 2 * i * kLanes)); });
+    }
+  }
+
+  void copy(size_t block, float* buffer) const {
     const size_t start = block * kBlock, count = std::min(kBlock, view_.size - start);
     if (view_.format == Format::kFloat32) {
       copy_items(start, count, buffer);
     } else {
-      uint16_t halves[kBlock];
-      const char* from = address(start);
-      if (block >= packed_blocks_) {
-        std::fill_n(halves, kBlock, 0);
-        copy_items(start, count, halves);
-        from = reinterpret_cast<const char*>(halves);
-      }
-      if (view_.format == Format::kFloat16) {
-        for (size_t i = 0; i < kBlock; i += kLanes) store(buffer + i, read_float16(from + 2 * i));
-      } else {
-        for (size_t i = 0; i < kBlock; i += kLanes) store(buffer + i, read_bfloat16(from + 2 * i));
-      }
+      uint16_t halves[kBlock] = {};
+      copy_items(start, count, halves);
+      widen(reinterpret_cast<const char*>(halves), buffer);
     }
     std::fill(buffer + count, buffer + kBlock, -kInfinity);
   }
