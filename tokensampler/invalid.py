@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,28 +29,28 @@ class InvalidScoresWarning(RuntimeWarning):
 
 
 class _Backlog(threading.local):
-    """Lazy statuses, which only the thread that made them can evaluate.
+    """Lazy statuses with their receipts. Only the thread that made them can evaluate them.
 
-    A generation loop builds step n + 1 while step n runs, so a status is free to read two calls
-    later. One that nobody has evaluated by then is never forced: the lag grows instead.
+    A generation loop builds step n + 1, with any number of calls, while step n runs. So the
+    statuses of step n are free to read once step n + 1 has been scheduled. One that nobody has
+    evaluated by then is dropped, never forced.
     """
 
-    SHORTEST_LAG, LONGEST_LAG = 2, 256
+    MOST_CALLS = 256  # kept of one step
 
     def __init__(self) -> None:
-        self.waiting: deque[Array] = deque()
-        self.lag = self.SHORTEST_LAG
+        self.running: deque[tuple[Array, Array]] = deque()
+        self.building: deque[tuple[Array, Array]] = deque(maxlen=self.MOST_CALLS)
 
-    def exchange(self, status: Array) -> Iterator[Any]:
+    def exchange(self, status: Array, receipt: Array) -> list[Any]:
         """Takes a new status, and gives the earlier ones that are ready."""
-        self.waiting.append(status)
-        while len(self.waiting) > self.lag:
-            if device.is_scheduled(self.waiting[0]):
-                yield to_numpy(self.waiting.popleft())
-            elif self.lag < self.LONGEST_LAG:
-                self.lag *= 2
-            else:  # these tokens were thrown away, or are far from being used
-                self.waiting = deque(list(self.waiting)[self.lag // 2 :])
+        building, finished = self.building, []
+        if building and any(device.is_scheduled(building[end][1]) for end in (0, -1)):
+            finished, self.running = list(self.running), building.copy()
+            building.clear()
+        building.append((status, receipt))
+        # An evaluation that failed may have reached a receipt and not its status.
+        return [to_numpy(pair[0]) for pair in finished if all(map(device.is_scheduled, pair[::-1]))]
 
 
 class Watch:
@@ -67,7 +66,7 @@ class Watch:
         self._backlog = _Backlog()
 
     def see(self, status: Any) -> None:
-        """`status` is NumPy, or a lazy MLX array, which only "raise" waits for."""
+        """`status` is NumPy, or the lazy one of the draw just made, which only "raise" awaits."""
         lazy = not isinstance(status, np.ndarray | np.generic)
         if self.policy == "raise":
             if lazy and device.is_placeholder(status):
@@ -83,10 +82,10 @@ class Watch:
         elif not lazy:
             if np.count_nonzero(status):
                 self._warn(_describe(status))
-        elif not device.is_traced(status):
-            earlier = next(filter(np.count_nonzero, self._backlog.exchange(status)), None)
+        elif (receipt := device.receipt()) is not None:
+            earlier = next(filter(np.count_nonzero, self._backlog.exchange(status, receipt)), None)
             if earlier is not None:
-                self._backlog.waiting.clear()
+                self._backlog = _Backlog()
                 self._warn(f"in an earlier call, {_describe(earlier)}")
 
     def _warn(self, problem: str) -> None:

@@ -11,6 +11,7 @@ import pytest
 import tokensampler as ts
 from tests.emulator import emulated_device
 from tests.metal.traffic import traffic
+from tokensampler import invalid
 from tokensampler.backends.metal.device import is_scheduled
 from tokensampler.cli.check import SETTINGS
 
@@ -166,10 +167,34 @@ def test_the_watch_forces_nothing_and_holds_a_bounded_number():
     sampler = ts.Sampler()
     tokens = [sampler(lazy(BAD)) for _ in range(600)]
     assert not any(map(is_scheduled, tokens))
-    assert len(sampler._watch._backlog.waiting) <= 256
+    assert len(sampler._watch._backlog.building) <= 256
     with pytest.warns(ts.InvalidScoresWarning):
-        for _ in range(400):
+        for _ in range(3):
             mx.eval(sampler(lazy(BAD)))
+    assert not any(map(is_scheduled, tokens))
+
+
+@pytest.mark.parametrize("calls", [1, 2, 3, 8])
+def test_the_watch_never_waits_for_the_step_that_is_running(monkeypatch, calls):
+    """mlx-lm's batch loop calls a sampler once for each row, and builds one step ahead."""
+    sampler, steps, ages = ts.Sampler(seed=0), {}, []
+    monkeypatch.setattr(invalid, "to_numpy", lambda x: ages.append(step - steps[id(x)][0]) or 0)
+    for step in range(6):
+        draws = [sampler.draw(lazy(BAD[:1])) for _ in range(calls)]
+        steps |= {id(draw.status): (step, draw) for draw in draws}
+        mx.async_eval([draw.token for draw in draws])
+    mx.synchronize()
+    assert ages == [2] * 4 * calls
+
+
+def test_the_watch_does_not_walk_the_callers_graph(monkeypatch):
+    """MLX would walk it by recursion, so a long chain of lazy draws would overflow the stack."""
+    export, sizes = mx.export_to_dot, []
+    monkeypatch.setattr(mx, "export_to_dot", lambda f, x: export(f, x) or sizes.append(f.tell()))
+    sampler, table, token = ts.Sampler(seed=0), mx.array(SCORES[0, :, :3]), 0
+    for _ in range(20):
+        token = sampler(table[token])
+    assert sizes and max(sizes) < 500
 
 
 def test_raise_raises_at_once():

@@ -88,15 +88,28 @@ def is_placeholder(array: Array) -> bool:
 
 
 def is_scheduled(array: Array) -> bool:
-    """Whether mx.eval or mx.async_eval has reached this array, which cuts it from its graph."""
+    """Whether mx.eval or mx.async_eval has reached this array, which cuts it from its graph.
+
+    If not, MLX walks that graph by recursion, and a deep one overflows the stack: see `receipt`.
+    """
     graph = io.StringIO()
     mlx().export_to_dot(graph, array)
     return "->" not in graph.getvalue()
 
 
 def evaluated_with(array: Array, other: Array) -> Array:
-    """The array, such that evaluating it evaluates the other too."""
-    return array if is_traced(other) else mlx().depends(array, other)
+    """The array, such that evaluating it evaluates the other too, and a new `receipt`."""
+    mx = mlx()
+    _probe.receipt = None if is_traced(other) else mx.stop_gradient(mx.array(0))
+    return array if _probe.receipt is None else mx.depends(array, [other, _probe.receipt])
+
+
+def receipt() -> Array | None:
+    """An array that is scheduled along with this thread's last `evaluated_with`; None if traced.
+
+    Its own graph is one operation, which takes no dispatch.
+    """
+    return _probe.receipt
 
 
 def either_flags(first: Array, second: Array) -> Array:
