@@ -128,6 +128,8 @@ def test_a_hook_sees_the_cpus_bits(temperature):
         {"tokens": mx.zeros((3, 4), mx.int32)},
         {"mask": mx.zeros((2, 200))},
         {"mask": mx.zeros((5, 200), mx.int32)},
+        {"mask": mx.ones((2, 5000), mx.int32)},
+        {"mask": np.ones(5000, np.uint32)},
     ],
 )
 def test_bad_inputs_get_the_cpus_errors(inputs):
@@ -137,6 +139,10 @@ def test_bad_inputs_get_the_cpus_errors(inputs):
             ts.Sampler(seed=0, backend=backend).draw(mx.array(SCORES), **inputs)
         errors.append(repr(caught.value))
     assert errors[0] == errors[1]
+
+
+def test_a_bitmask_that_happens_to_have_a_word_for_each_token():
+    assert ts.Sampler(backend="metal")(mx.zeros(3), mask=lazy([4, 0, 0])).item() == 2
 
 
 def test_threads_share_a_sampler():

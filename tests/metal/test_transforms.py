@@ -107,6 +107,13 @@ def test_raising_on_bad_rows_is_refused():
         mx.compile(lambda scores: sampler.draw(scores).token)(mx.array(SCORES))
 
 
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_a_mask_of_flags_is_refused(transform):
+    draw = transform(lambda scores, mask: ts.Sampler(seed=1).draw(scores, mask=mask).token)
+    with pytest.raises(ValueError, match="a word for each token"):
+        draw(mx.array(SCORES), mx.ones(SCORES.shape, mx.int32))
+
+
 def test_an_unseeded_call_compiles_with_the_generators_state():
     def tokens(function):
         mx.random.seed(3)

@@ -32,7 +32,7 @@ class _Call:
         self._history = None if tokens is None else tables.history_table(tokens, self.rows)
         self.statuses: list[Array] = []  # of the phases before the last
         self.phase = program.phases[0]
-        self._edit(None if mask is None else tables.mask_table(mask, self.rows))
+        self._edit(None if mask is None else tables.mask_table(mask, self.rows, self.shape[-1]))
         for phase in program.phases[1:]:
             before, status = self.kept(tempered=False)
             self.phase, self.scores = phase, before

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokensampler.backends import request
 from tokensampler.backends.arrays import Array, Framework, framework_of
-from tokensampler.backends.metal.device import is_traced, mlx
+from tokensampler.backends.metal.device import is_placeholder, is_traced, mlx
 from tokensampler.backends.metal.kernel import FEWEST_ELEMENTS
 
 Shape = tuple[int, ...]
@@ -70,11 +70,16 @@ def history_table(tokens: Any, rows: Shape) -> Array:
     return widened(table, -1)
 
 
-def mask_table(mask: Any, rows: Shape) -> Array:
+def mask_table(mask: Any, rows: Shape, size: int) -> Array:
+    """Only a mask with a word for each of `size` tokens is read: it may be flags and no bitmask."""
     mx = mlx()
     if not (isinstance(mask, mx.array) and mask.ndim and mask.dtype in (mx.int32, mx.uint32)):
         mask = mx.array(np.ascontiguousarray(request.bitmask(mask)))
-    return widened(lined_up("mask", _flat(mask), mask.shape[:-1], rows), 0).astype(mx.uint32)
+    table = lined_up("mask", _flat(mask), mask.shape[:-1], rows)
+    if mask.shape[-1] == size > 1:  # a placeholder has no values, so its shape alone decides
+        words = np.zeros(size, np.int32) if is_placeholder(mask) else request.bitmask(mask)
+        request._refuse_flags(words, size)
+    return widened(table, 0).astype(mx.uint32)
 
 
 def _holds_integers(array: Array) -> bool:
