@@ -26,7 +26,7 @@ class Chain:
     """plans[0], hooks[0], plans[1], ..., plans[-1], and then the draw."""
 
     def __init__(self, stages: Iterable[Stage | Hook], vocab_size: Setting) -> None:
-        if not isinstance(stages, Iterable):
+        if not isinstance(stages, Iterable) or isinstance(stages, str | set | frozenset):
             raise TypeError(f"stages must be a list of stages and hooks, but is {stages!r}")
         self.stages = tuple(stages)
         self.vocab_size = _VOCAB_SIZE.check("vocab_size", vocab_size)
@@ -105,6 +105,19 @@ def _either(status: Any, earlier: Any, request: Request) -> Any:
     return device.either_flags(status, earlier)
 
 
+def apply_hook(hook: Hook, tokens: Any, scores: Array) -> Any:
+    """`hook(tokens, scores)`, with the cure if it fails for being one of transformers' own."""
+    try:
+        return hook(tokens, scores)
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        if not type(hook).__module__.startswith("transformers."):
+            raise
+        raise TypeError(
+            f"{type(hook).__name__} failed ({error}). It takes only torch ids [rows, length] and "
+            "scores [rows, V]: tokensampler.hf.wrap(processor) gives it those"
+        ) from error
+
+
 def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
     framework, tokens, shape = request.framework, request.tokens, tuple(scores.shape)
     if tokens is not None:  # a copy, in case the hook writes to it
@@ -112,7 +125,7 @@ def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
             tokens = type(tokens)(tokens)
         else:
             tokens = framework.from_numpy(history(tokens).copy(), scores)
-    result = hook(tokens, scores)
+    result = apply_hook(hook, tokens, scores)
     if getattr(find_framework(result), "name", None) != framework.name:
         raise TypeError(
             f"the hook {hook!r} must return a {framework.name} array, "

@@ -55,6 +55,13 @@ _BEYOND_US: dict[str, Any] = {
     "top_a": 0,
 }
 _FOLLOWED = (*KEYWORDS, "do_sample", "sequence_bias", "bad_words_ids", "suppress_tokens")
+# A key that marks each of the files that lie beside a generation config.
+_OTHER_FILES = {
+    "model_type": "model",
+    "weight_map": "model",
+    "tokenizer_class": "tokenizer",
+    "added_tokens": "tokenizer",
+}
 
 
 def read_settings(config: Any) -> dict[str, Any]:
@@ -69,9 +76,10 @@ def read_settings(config: Any) -> dict[str, Any]:
             f"but got {type(config).__name__}"
         )
     settings = {name: value for name, value in config.items() if value is not None}
-    if "model_type" in settings and settings.keys().isdisjoint(_FOLLOWED):
+    described = next((kind for name, kind in _OTHER_FILES.items() if name in settings), None)
+    if described and settings.keys().isdisjoint(_FOLLOWED):
         raise ValueError(
-            "config describes a model and holds no sampling setting: pass the model's "
+            f"config describes a {described} and holds no sampling setting: pass the model's "
             f"generation_config, or its {FILE_NAME}"
         )
     return settings
@@ -89,9 +97,8 @@ def sampling_stages(settings: Mapping[str, Any]) -> list[Stage]:
     ]
 
 
-def stages_from_config(config: Any, overrides: Mapping[str, Any]) -> list[Stage]:
+def stages_from_config(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Stage]:
     """The whole chain. An override of None turns a setting off, as it does in generate()."""
-    saved = read_settings(config)
     if unknown := [name for name in overrides if name not in (*_FOLLOWED, *_BEYOND_US, *saved)]:
         raise TypeError(
             f"from_generation_config has no setting {', '.join(unknown)}: it takes those of a "
@@ -150,10 +157,14 @@ def _not_honoured(settings: Mapping[str, Any]) -> dict[str, str]:
                 problems[name] = f"{name} with a sequence that is not one token"
         elif name not in _FOLLOWED and (meant := _misspelling_of(str(name))):
             problems[name] = f"{name!r}, which looks like a misspelling of {meant}"
+        elif isinstance(value, Mapping) and not value.keys().isdisjoint(_FOLLOWED):
+            problems[name] = f"{name!r}, whose settings are not at the top level"
     return problems
 
 
 def _misspelling_of(name: str) -> str | None:
+    if name == "temp":  # as mlx-lm and llama.cpp call it
+        return "temperature"
     return next(iter(difflib.get_close_matches(name.lower(), _FOLLOWED, 1, cutoff=0.8)), None)
 
 

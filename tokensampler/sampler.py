@@ -1,5 +1,6 @@
 """The sampler: scores in, token out."""
 
+import math
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,16 +16,17 @@ from tokensampler.chain import Chain, Hook
 from tokensampler.draw import Draw, make_draw
 from tokensampler.explain import explain
 from tokensampler.explanation import Explanation
-from tokensampler.generation_config import stages_from_config
+from tokensampler.generation_config import read_settings, stages_from_config
 from tokensampler.invalid import Watch
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
 from tokensampler.shortcut import make_shortcut
 from tokensampler.stages.base import Stage
-from tokensampler.stages.keywords import stages_from_keywords
+from tokensampler.stages.keywords import KEYWORDS, stages_from_keywords
 from tokensampler.stages.settings import Rule, Setting
 
 _TOKEN_ONLY = Want()
 _OPTIONS = ("seed", "vocab_size", "backend", "on_invalid")
+_FIXED = frozenset((*KEYWORDS, *_OPTIONS, "order", "stages"))
 _LOGPROBS = Rule(
     "a whole number from 0 to 2^24 - 1", lambda n: 0 <= n < VOCABULARY_LIMIT, None, True
 )
@@ -88,6 +90,8 @@ class Sampler:
         self._chain = Chain(stages, vocab_size)
         backends.check_name(backend)
         self._seed = None if seed is None else key_part("seed", seed).tolist()
+        if isinstance(self._seed, list) and np.size(self._seed) == 0:
+            raise ValueError("seed must have a value for each row, but is empty")
         self._shortcut = make_shortcut(self._chain, backend, self._seed)
         self._backend = backend
         self._watch = Watch(on_invalid)
@@ -106,8 +110,15 @@ class Sampler:
             config: a GenerationConfig, a dict, a JSON file or a model folder.
             overrides: settings of the config, with None for off, or keywords of Sampler.
         """
+        saved = read_settings(config)
         options = {name: overrides.pop(name) for name in _OPTIONS if name in overrides}
-        return cls(stages=stages_from_config(config, overrides), **options)
+        options.setdefault("seed", saved.get("seed"))
+        return cls(stages=stages_from_config(saved, overrides), **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED:  # it would be stored, and never read
+            raise AttributeError(f"a Sampler's {name} cannot be changed: make another sampler")
+        super().__setattr__(name, value)
 
     @property
     def stages(self) -> tuple[Stage | Hook, ...]:
@@ -264,6 +275,14 @@ class Sampler:
                 "draw at the position before"
             )
 
+    def _check_rows(self, before: int, now: int) -> None:
+        if not before or now % before:
+            raise ValueError(
+                f"{self._chain.memory} has memory of {before} rows, but the scores have {now}: "
+                "call reset() before another generation, or in mlx-lm pass "
+                "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
+            )
+
     def _call(
         self, scores: Array, position: int, tokens: Any, mask: Any, last: bool
     ) -> tuple[Array, Any]:
@@ -272,6 +291,8 @@ class Sampler:
         counts = self._seed is not None
         inputs = self._seed, None, position * counts, tokens, mask, self._state, counts
         request = _request(scores, last, *inputs)
+        if self._state is not None:
+            self._check_rows(self._state.size, math.prod(request.scores.shape[:-1]))
         outcome = self._chain.run(self._backend, request, _TOKEN_ONLY)
         self._watch.see(outcome.status)
         return request.framework.tokens(outcome.token, request.scores), outcome.state

@@ -14,7 +14,7 @@ from tokensampler.stages.edits import HistoryStage
 
 def require_sampler(sampler: object) -> None:
     if not isinstance(sampler, Sampler):
-        raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r}")
+        raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r:.60}")
 
 
 def for_request(hook: Any) -> Any:

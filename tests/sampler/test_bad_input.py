@@ -80,6 +80,7 @@ def test_ignore_still_flags_the_row(framework, row, token, status, words):
         (dict(seed=1.5), TypeError, "seed .* 1.5"),
         (dict(seed="42"), TypeError, "seed .* '42'"),
         (dict(seed=True), TypeError, "seed .* True"),
+        (dict(seed=[]), ValueError, "seed .* empty"),
         (dict(seed=[1, None]), TypeError, "seed"),
         (dict(seed=[[1], [2, 3]]), TypeError, "seed"),
         (dict(backend="gpu"), ValueError, "backend .*'cpu'.* 'gpu'"),
@@ -87,6 +88,9 @@ def test_ignore_still_flags_the_row(framework, row, token, status, words):
         (dict(stages=[ts.TopK(5)], top_p=0.9), ValueError, "stages=.*top_p"),
         (dict(stages=[ts.TopK]), TypeError, "stage"),
         (dict(stages=ts.TopK(5)), TypeError, "stages must be a list"),
+        (dict(stages={ts.TopK(5), ts.TopP(0.5)}), TypeError, "stages must be a list"),
+        (dict(stages="top_k"), TypeError, "stages must be a list .* 'top_k'"),
+        (dict(logit_bias={1: np.float32(INF)}), ValueError, "logit_bias must hold finite"),
         (dict(temp=0.7), TypeError, "temp"),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
@@ -175,3 +179,24 @@ def test_bad_inputs_of_a_draw(inputs, error, message):
 def test_values_for_another_number_of_rows(framework, arguments, rows):
     with pytest.raises(ValueError, match=r"\(3,\)"):
         ts.Sampler(**{"seed": 1, **arguments})(framework.array(normal(*rows, 5)))
+
+
+@pytest.mark.parametrize("name", ["temperature", "top_p", "seed", "stages", "on_invalid"])
+def test_assigning_a_setting_is_refused(name):
+    with pytest.raises(AttributeError, match=f"{name} cannot be changed"):
+        setattr(ts.Sampler(), name, 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.int8])
+def test_a_bias_may_be_a_numpy_number(kind):
+    assert ts.LogitBias({1: kind(2)}) == ts.LogitBias({1: 2})
+
+
+def test_memory_of_other_rows_is_refused_with_the_cure():
+    sampler = ts.Sampler(stages=[ts.Mirostat()])
+    sampler(normal(3, 40))
+    with pytest.raises(ValueError, match=r"memory of 3 rows, but the scores have 2: call reset"):
+        sampler(normal(2, 40))
+    sampler.reset()
+    assert sampler(normal(2, 40)).shape == (2,)

@@ -95,6 +95,8 @@ def test_settings_that_greedy_would_pass_over_are_pointed_out():
         {"dry_multiplier": 0.8},
         {"temprature": 0.5},
         {"Top-K": 5},
+        {"temp": 0.5},
+        {"generation_config": {"top_k": 5}},
     ],
     ids=str,
 )
@@ -135,3 +137,18 @@ def test_no_setting_that_makes_a_processor_goes_unnoticed():
     harmless = {"max_length", "num_return_sequences", "use_cache", "renormalize_logits"}
     known = {*generation_config._FOLLOWED, *generation_config._BEYOND_US, "remove_invalid_values"}
     assert "top_k" in read and read - harmless - known == set()
+
+
+def test_a_seed_in_the_config_is_followed_unless_overridden():
+    config = CONFIG | {"seed": 5}
+    assert [load(config, **given).seed for given in ({}, {"seed": 6}, {"seed": None})] == [
+        5,
+        6,
+        None,
+    ]
+
+
+@pytest.mark.parametrize("config", [{"tokenizer_class": "GPT2Tokenizer"}, {"added_tokens": []}])
+def test_a_tokenizer_s_file_is_not_taken_for_a_greedy_config(config):
+    with pytest.raises(ValueError, match="describes a tokenizer"):
+        load(config)

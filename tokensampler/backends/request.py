@@ -55,8 +55,8 @@ def table(name: str, values: NDArray[Any], rows: tuple[int, ...], inner: int) ->
             m not in (1, n) for m, n in zip(outer, rows, strict=False)
         ):
             raise ValueError(
-                f"{name} must be for one row or for each, but there are "
-                f"{values.shape[:split]} of them and the scores have {rows} rows"
+                f"{name} must be for one row or for each, but the rows of "
+                f"{name} have shape {values.shape[:split]} and those of the scores {rows}"
             )
         values = np.broadcast_to(values.reshape(outer + entry), rows[: len(outer)] + entry)
         outer = rows[: len(outer)]

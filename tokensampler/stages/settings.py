@@ -93,7 +93,7 @@ def bias_amount(name: str, amount: Any) -> float:
     problem = f"{name} must hold finite numbers, or -inf to ban a token, but holds {amount!r}"
     if isinstance(amount, bool) or not isinstance(amount, numbers.Real):
         raise TypeError(problem)
-    value: Any = amount
+    value: Any = amount.item() if isinstance(amount, np.generic) else amount
     if not (abs(value) <= 1e300 or value == -math.inf):
         raise ValueError(problem)
     return float(value)
