@@ -281,3 +281,9 @@ def test_a_generate_that_skips_the_sampler_is_noticed(model, encode):
     model.generate = lambda **kwargs: kwargs["input_ids"]
     with pytest.raises(ValueError, match="never called the sampler"):
         new_tokens(model, ts.Sampler(), encode("a"))
+
+
+def test_inputs_that_are_not_tensors(model, tokenizer):
+    for inputs in "text", [1, 2], tokenizer("text"):
+        with pytest.raises(TypeError, match="return_tensors='pt'"):
+            hf.generate(model, ts.Sampler(), inputs)

@@ -121,3 +121,12 @@ def test_bad_arguments():
         processor([[1]], torch.ones(1, 4))
     with pytest.raises(ValueError, match=r"scores \[rows, V\]"):
         processor(torch.tensor([[1]]), torch.ones(1, 1, 4))
+
+
+def test_a_processor_after_it_is_refused(model):
+    ours = hf.SamplerLogitsProcessor(ts.Sampler(seed=1))
+    ban = transformers.SuppressTokensLogitsProcessor(range(EOS))
+    ids, kwargs = torch.tensor([[1]]), {"do_sample": False, "max_new_tokens": 1}
+    assert model.generate(ids, logits_processor=[ban, ours], **kwargs)[0, 1] == EOS
+    with pytest.raises(ValueError, match=r"must be last .* SuppressTokensLogitsProcessor"):
+        model.generate(ids, logits_processor=[ours, ban], **kwargs)

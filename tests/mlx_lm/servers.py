@@ -37,7 +37,7 @@ class Server:
 
     def send(self, route, body=None):
         """The status and JSON of the answer, for a body that the client would not send."""
-        data = None if body is None else json.dumps(body).encode()
+        data = json.dumps(body).encode() if isinstance(body, dict | list) else body
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             answer = opener.open(self.url + route, data, timeout=120)

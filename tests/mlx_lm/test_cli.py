@@ -50,6 +50,13 @@ def test_generate_writes_the_sampler_s_text(run, lm, model_folder, settings):
     assert result[:2] == (0, text + "\n")
 
 
+def test_temp_is_taken_as_in_mlx_lm(run, model_folder):
+    command = ["generate", "hello", "--model", model_folder, "--seed=1", "--max-tokens=9"]
+    assert (
+        run(*command, "--temp=3")[:2] == run(*command, "--temperature=3")[:2] != run(*command)[:2]
+    )
+
+
 def test_explain_shows_each_token_of_the_same_text(run, lm, model_folder):
     command = ["generate", "hello", "--model", model_folder, "--max-tokens=4", "--top-k=9"]
     status, out, _ = run(*command, "--seed=1", "--explain")
@@ -104,6 +111,7 @@ def test_a_broken_chat_template_is_one_line(run, tmp_path):
         "--seed=-1",
         "--max-tokens=0",
         "--unheard-of",
+        "--max=5",
     ],
 )
 def test_a_bad_flag_is_named_before_the_model_is_loaded(run, tmp_path, flag):
@@ -118,6 +126,17 @@ def test_other_mistakes(run, tmp_path):
     assert_one_line(run("generate", "hello", "--model", tmp_path), "cannot load", "config.json")
     assert_one_line(run("generate", "hello", "--model", tmp_path / "no" / "\x1b"), "\\x1b")
     assert run("--version")[:2] == (0, f"tokensampler {ts.__version__}\n")
+
+
+@pytest.mark.parametrize("argv", [["generate", "hello"], ["serve"]])
+def test_a_path_that_is_no_folder_is_named_as_such(run, model_folder, argv):
+    for path in f"{model_folder}/nowhere", f"{model_folder}/config.json":
+        assert_one_line(run(*argv, "--model", path), "must be a name or a folder")
+
+
+def test_a_folder_may_start_with_a_tilde(run, model_folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(model_folder))
+    assert run("generate", "hello", "--model=~", "--max-tokens=1")[0] == 0
 
 
 @pytest.mark.parametrize("argv", [["generate", "hello"], ["serve"]])

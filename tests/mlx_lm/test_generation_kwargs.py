@@ -207,6 +207,15 @@ def test_a_pair_refuses_a_second_prompt(lm, second):
         streamed(lm, second, **kwargs)
 
 
+@pytest.mark.parametrize("drafted", [1, 3])
+def test_a_pair_refuses_a_second_prompt_of_which_a_draft_shows_the_same_id(lm, draft, drafted):
+    kwargs = generation_kwargs(ts.Sampler(repetition_penalty=2, seed=1), prompt=PROMPT)
+    kwargs |= {"draft_model": draft, "num_draft_tokens": drafted}
+    streamed(lm, length=5, **kwargs)
+    with pytest.raises(ValueError, match="call generation_kwargs again"):
+        streamed(lm, [1, 2, PROMPT[-1]], **kwargs)
+
+
 def test_a_pair_refuses_to_be_shared_or_split(lm):
     sampler = ts.Sampler(seed=1)
     with pytest.raises(ValueError, match="batch_generate"):

@@ -45,6 +45,8 @@ BAD = [
     {"logit_bias": {"1": None}},
     {"logit_bias": {"1": 10**400}},
     {"allowed_tokens": []},
+    {"allowed_tokens": [VOCAB_SIZE]},
+    {"messages": ["text"]},
     {"top_logprobs": True},
     {"chat_template_kwargs": [1]},
     {"stop": [1]},
@@ -105,6 +107,21 @@ def test_a_bad_setting_gets_a_400_that_names_it(server, fields):
     status, answer = server.send("/v1/completions", {"prompt": TEXT, **fields})
     assert status == 400
     assert next(iter(fields)) in answer["error"]["message"]
+
+
+def test_a_body_that_is_not_utf_8_gets_a_400(server):
+    status, answer = server.send("/v1/completions", '{"prompt": "caf\xe9"}'.encode("latin-1"))
+    assert status == 400
+    assert "UTF-8" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(("probability", "threshold"), [(1, 0.1), (0, 0)])
+def test_xtc_takes_whole_numbers(server, probability, threshold):
+    whole, decimal = (
+        server.text(TEXT, seed=1, xtc_probability=p, xtc_threshold=t, banned_tokens=BANNED)
+        for p, t in [(probability, threshold), (float(probability), float(threshold))]
+    )
+    assert whole == decimal
 
 
 def test_the_client_raises_the_400(server):

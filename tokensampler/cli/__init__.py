@@ -23,7 +23,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(
-            name, help=summary, description=summary, add_help=name not in _PASSES_FLAGS_ON
+            name,
+            help=summary,
+            description=summary,
+            add_help=name not in _PASSES_FLAGS_ON,
+            allow_abbrev=False,  # or a new flag would break the scripts that shorten an old one
         )
         if name in argv[:1]:
             module = importlib.import_module(f"{__name__}.{name}")

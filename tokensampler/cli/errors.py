@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from tokensampler.extras import needs_extra
 from tokensampler.terminal import escape_controls
 
 
@@ -25,11 +26,12 @@ def one_line(message: str) -> str:
 def import_extra(module: str, extra: str) -> Any:
     """A module that comes with one of the package's extras."""
     try:
-        return importlib.import_module(module)
+        with needs_extra(extra):
+            return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise CommandError(str(error)) from error
     except ImportError as error:
-        raise CommandError(
-            f"this needs the {extra} extra: pip install 'tokensampler[{extra}]' ({error})"
-        ) from error
+        raise CommandError(f"{module} is installed but does not load ({error})") from error
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from tokensampler.cli.errors import CommandError, import_extra, loading
+from tokensampler.extras import model_source
 from tokensampler.sampler import Sampler
 from tokensampler.sequence import SequenceSampler
 from tokensampler.terminal import escape_controls
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", help="a user's message, or the text to continue if there is no chat template")
     add("--model", default=DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
-    add("--temperature", type=float, default=0.7, help="0 is greedy (default: %(default)s)")
+    add("--temperature", "--temp", type=float, default=0.7, help="0 is greedy (default: 0.7)")
     add("--top-k", type=int, help="keep the k best tokens")
     add("--top-p", type=float, help="keep the fewest best tokens whose probabilities add up to p")
     add("--min-p", type=float, help="keep tokens at least p times as likely as the best")
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from tokensampler.mlx_lm.pair import ExplainingPair, Pair
 
     with loading(args.model):
-        model, tokenizer = mlx_lm.load(args.model)
+        model, tokenizer = mlx_lm.load(model_source(args.model))
         prompt = _encode(tokenizer, args.prompt)
     pair = ExplainingPair(sequence, tokenizer) if args.explain else Pair(sequence)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,7 +1,10 @@
 """The sampler in transformers' `generate`, and transformers' processors outside it."""
 
-from tokensampler.hf.generation import generate
-from tokensampler.hf.processor import SamplerLogitsProcessor
-from tokensampler.hf.wrapped import wrap
+from tokensampler.extras import needs_extra as _needs_extra
+
+with _needs_extra("hf"):
+    from tokensampler.hf.generation import generate
+    from tokensampler.hf.processor import SamplerLogitsProcessor
+    from tokensampler.hf.wrapped import wrap
 
 __all__ = ["SamplerLogitsProcessor", "generate", "wrap"]

@@ -20,6 +20,7 @@ class Caller:
     config: Any  # the merged GenerationConfig: each call has its own, which lives as long as it
     prompt: Any  # the ids [rows, length] that decoding starts from
     mask: Any  # their attention mask, or None
+    processors: tuple[Any, ...]  # those given as logits_processor=
     assistant: Any  # the model that is drafting for this call right now, or None
 
 
@@ -35,6 +36,7 @@ def find_caller() -> Caller | None:
             else:
                 side = "decoder_" if model.config.is_encoder_decoder else ""
                 mask = names["model_kwargs"].get(f"{side}attention_mask")
-                return Caller(model, config, names["input_ids"], mask, assistant)
+                processors = tuple(names.get("logits_processor") or ())
+                return Caller(model, config, names["input_ids"], mask, processors, assistant)
         frame = frame.f_back
     return None

@@ -50,6 +50,12 @@ def generate(
         )
     if isinstance(inputs, Mapping):  # what a tokenizer returns
         inputs, kwargs = None, {**inputs, **kwargs}
+    for ids in inputs, kwargs.get("input_ids"):
+        if isinstance(ids, str | list):
+            raise TypeError(
+                "a model's inputs must be tensors, as from tokenizer(text, return_tensors='pt'), "
+                f"but are {ids!r:.60}"
+            )
     refuse_ignored(flatten(kwargs, model), sampler)
     return _run_model(model, processor, inputs, kwargs)
 

@@ -15,7 +15,7 @@ from tokensampler.hf.histories import Ids, is_same_request
 from tokensampler.hf.settings import applied_twice, refuse_in_processor
 from tokensampler.hf.steps import Steps
 from tokensampler.sampler import Sampler
-from tokensampler.sequence import SequenceSampler
+from tokensampler.sequence import SequenceSampler, require_sampler
 
 
 class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -26,8 +26,7 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
     """
 
     def __init__(self, sampler: Sampler) -> None:
-        if not isinstance(sampler, Sampler):
-            raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r}")
+        require_sampler(sampler)
         self._sampler = sampler
         self._calls: dict[int, Steps] = {}  # those in progress, by the id of their config
         self._own_loop: tuple[Steps, Ids, Ids] | None = None  # with its first and last ids
@@ -68,6 +67,11 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
 
     def _begin(self, prompt: Any, caller: Caller | None) -> Steps:
         copies = caller.config.num_return_sequences if caller else 1
+        if caller and any(each is self for each in caller.processors[:-1]):
+            raise ValueError(
+                "SamplerLogitsProcessor must be last in logits_processor, since it leaves one "
+                f"token, but {type(caller.processors[-1]).__name__} comes after it"
+            )
         if caller and (twice := applied_twice(caller.config, self._sampler)):
             warnings.warn(
                 f"transformers and the sampler both apply {' and '.join(twice)}: pass "

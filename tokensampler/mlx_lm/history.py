@@ -32,6 +32,7 @@ class History:
         self._shown: Array = None
         self._last_token_only = False
         self._undecided = False
+        self._starts = 0  # how many calls were at position 0
 
     def see(self, tokens: Array) -> None:
         """Move to the position that follows these ids [n]."""
@@ -42,6 +43,7 @@ class History:
         elif self._shows_last_token_only(tokens):
             tokens = mx.concatenate([self._shown, tokens])
         position = tokens.size - self._first.size
+        self._starts += position == 0
         if not 0 <= position <= self.position + 1 or (
             position <= self.position and self._has_another_prompt(tokens)
         ):
@@ -70,7 +72,9 @@ class History:
     def _has_another_prompt(self, tokens: Array) -> bool:
         """Tell a second request from a draft's rewind, which shows one id of the prompt."""
         first = self._first
-        return bool(first.size > 1 and not mx.array_equal(tokens[: first.size], first))
+        if first.size <= 1:
+            return self._starts > 2  # one request drafts position 0 once, and verifies it once
+        return not mx.array_equal(tokens[: first.size], first)
 
     def _shows_last_token_only(self, tokens: Array) -> bool:
         """With a draft model and num_draft_tokens=0, each call shows just the token last drawn.

@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from tokensampler.backends.arrays import Array
-from tokensampler.chain import Hook
+from tokensampler.chain import Hook, apply_hook
 from tokensampler.explanation import Explanation
 from tokensampler.mlx_lm.history import ONE_REQUEST, History
 from tokensampler.sampler import Sampler
@@ -73,7 +73,7 @@ class Pair:
             self._warn_of_missing_prompt()
         history.see(tokens)
         for processor in self._processors:
-            scores = processor(history.whole(), scores)
+            scores = apply_hook(processor, history.whole(), scores)
         self._scores = scores
         return scores
 

@@ -16,6 +16,7 @@ from tokensampler.stages import (
     DRY,
     XTC,
     AdaptiveP,
+    AllowedTokens,
     DynamicTemperature,
     FrequencyPenalty,
     Mirostat,
@@ -72,15 +73,20 @@ class Sampling:
 
     def sampler(self, tokenizer: Any) -> Sampler:
         """The sampler, with the ids that depend on the model's tokenizer filled in."""
-        stages = []
+        stages, vocab_size = [], _vocab_size(tokenizer)
         for stage in self.stages:
+            if isinstance(stage, AllowedTokens) and min(stage.ids) >= vocab_size:
+                raise ValueError(
+                    f"allowed_tokens must hold an id below {vocab_size}, the size of the "
+                    f"vocabulary, but its lowest is {min(stage.ids)}"
+                )
             if isinstance(stage, XTC):
                 spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
                 stage = dataclasses.replace(stage, special_tokens=spared)
             elif isinstance(stage, DRY):
                 stage = dataclasses.replace(stage, breakers=_breaker_ids(tokenizer, self.breakers))
             stages.append(stage)
-        return Sampler(stages=stages, seed=self.seed, vocab_size=_vocab_size(tokenizer))
+        return Sampler(stages=stages, seed=self.seed, vocab_size=vocab_size)
 
 
 def read_sampling(body: Mapping[str, Any]) -> Sampling:

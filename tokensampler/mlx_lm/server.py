@@ -17,6 +17,7 @@ from mlx_lm import server as stock
 from mlx_lm.models.cache import can_trim_prompt_cache
 from mlx_lm.server import _run_http_server
 
+from tokensampler.extras import model_source
 from tokensampler.mlx_lm.pair import generation_kwargs
 from tokensampler.mlx_lm.request_fields import check_texts, read_sampling
 from tokensampler.terminal import escape_controls
@@ -65,6 +66,9 @@ class Handler(stock.APIHandler):  # type: ignore[misc]
             super().do_POST()
         except _Refusal as refusal:
             self._send_error(400, _error_json("invalid_request_error", refusal))
+        except UnicodeDecodeError as error:  # mlx-lm would hang up without a word
+            problem = ValueError(f"the request's body must be UTF-8: {error}")
+            self._send_error(400, _error_json("invalid_request_error", problem))
 
     def validate_model_parameters(self) -> None:
         try:
@@ -90,6 +94,9 @@ class Handler(stock.APIHandler):  # type: ignore[misc]
                 self._send_error(500, body)
 
     def _check_request(self) -> None:
+        for name in "xtc_probability", "xtc_threshold":  # JavaScript writes 1.0 as 1
+            if type(value := getattr(self, name)) is int and value in (0, 1):
+                setattr(self, name, float(value))
         try:
             super().validate_model_parameters()
         except (TypeError, OverflowError) as error:  # from float() of a bias
@@ -97,6 +104,8 @@ class Handler(stock.APIHandler):  # type: ignore[misc]
         for name, (kind, described) in _UNCHECKED_FIELDS.items():
             if (value := self.body.get(name)) is not None and type(value) is not kind:
                 raise ValueError(f"{name} must be {described}, but is a {type(value).__name__}")
+        if not all(isinstance(message, dict) for message in self.body.get("messages") or ()):
+            raise ValueError("messages must each be an object with a role and content")
         stop = self.body.get("stop") or []
         check_texts("stop", [stop] if isinstance(stop, str) else stop)
         check_texts("prompt", [self.body.get("prompt") or ""])
@@ -154,6 +163,8 @@ class Generator(stock.ResponseGenerator):  # type: ignore[misc]
 
     def _generate(self) -> None:
         try:
+            if (model := self.model_provider.cli_args.model) is not None:
+                model_source(model)
             self.model_provider.load_default()  # here, since MLX ties a model to its thread
         except Exception as error:
             self._loaded.set_exception(error)
@@ -181,12 +192,16 @@ class Generator(stock.ResponseGenerator):  # type: ignore[misc]
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         """Also do all else that can fail for a request: only here does mlx-lm confine a failure."""
         try:
+            sampler = request.sampling.sampler(tokenizer)
+        except ValueError as error:
+            raise _BadRequestError(str(error)) from error
+        try:
             tokenized = super()._tokenize(tokenizer, request, args)
             prompt = tokenized[0]
             if not isinstance(prompt, list) or {type(token) for token in prompt} != {int}:
                 raise ValueError("the prompt must come to a list of one token id or more")
             self._make_state_machine(self.model_provider.model_key, tokenizer, args.stop_words)
-            args.pair = generation_kwargs(request.sampling.sampler(tokenizer), prompt=prompt)
+            args.pair = generation_kwargs(sampler, prompt=prompt)
         except Exception as error:
             field = "messages" if request.request_type == "chat" else "prompt"
             raise _BadRequestError(f"{field} cannot be used: {error}") from error

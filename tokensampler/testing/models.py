@@ -1,11 +1,11 @@
 """The kit on a model's real scores, for `tokensampler check --model`."""
 
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 
 from tokensampler.backends.arrays import Array, framework_of, to_numpy
+from tokensampler.extras import model_source
 from tokensampler.sampler import Sampler
 from tokensampler.testing.checks import EDGE, normalized, run_check, run_checks, softmax
 from tokensampler.testing.report import Report
@@ -65,7 +65,7 @@ def _model_scores(name: str) -> Array:
         raise ImportError("running a model needs the extra tokensampler[mlx] or tokensampler[hf]")
     from transformers import PreTrainedConfig
 
-    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    name = model_source(name)
     config, _ = PreTrainedConfig.get_config_dict(name)
     if not config:
         raise ValueError(

@@ -6,6 +6,8 @@ from typing import ClassVar
 from tokensampler.terminal import escape_controls
 from tokensampler.testing.counts import FALSE_ALARM_RATE
 
+_RESULTS = {True: "pass", False: "FAIL", None: "skip"}
+
 
 @dataclass(frozen=True)
 class Check:
@@ -14,10 +16,6 @@ class Check:
     name: str
     passed: bool | None
     detail: str
-
-    @property
-    def result(self) -> str:
-        return {True: "pass", False: "FAIL", None: "skip"}[self.passed]
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +38,8 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        rows = [("check", "result", "detail"), *((c.name, c.result, c.detail) for c in self.checks)]
+        rows = [("check", "result", "detail")]
+        rows += [(check.name, _RESULTS[check.passed], check.detail) for check in self.checks]
         width = max(len(name) for name, _, _ in rows)
         ran = sum(check.passed is not None for check in self.checks)
         verdict = f"Passed all {ran}" if self.passed else f"FAILED {len(self.failures)} of {ran}"

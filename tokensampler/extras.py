@@ -1,0 +1,26 @@
+"""What comes from outside the package: the extras' libraries, and models."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Say how to install a module that the imports inside do not find."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this needs the {extra} extra: pip install 'tokensampler[{extra}]' ({error})",
+            name=error.name,
+        ) from error
+
+
+def model_source(model: str) -> str:
+    """The name or folder to load. Loaders take a mistyped path for a name, and blame its form."""
+    source = os.path.expanduser(model)
+    is_path = not source or source.startswith(("/", ".", "~")) or source.count("/") > 1
+    if (is_path or os.path.exists(source)) and not os.path.isdir(source):
+        raise FileNotFoundError(f"the model must be a name or a folder, but {model!r} is neither")
+    return source
