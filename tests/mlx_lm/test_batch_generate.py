@@ -98,6 +98,7 @@ def test_a_bad_row_harms_no_other(lm):
         ({"prompts": "text"}, "prompts must be a list"),
         ({"prompts": [1, 2]}, "each of prompts must be"),
         ({"prompts": [[1], []]}, "empty prompt"),
+        ({"prompts": [[1], [9_999_999]]}, "ids below the model's"),
         ({"all_tokens": [[1]]}, "all_tokens must be for 2"),
         ({"max_tokens": [1]}, "max_tokens"),
     ],

@@ -46,6 +46,7 @@ def batch_generate(
     if isinstance(prompts, str):
         raise TypeError(f"prompts must be a list of prompts, but is the one text {prompts!r}")
     ids = [_encode(tokenizer, prompt) for prompt in prompts]
+    _check_vocabulary(model, ids)
     before = (
         [[] for _ in ids] if all_tokens is None else [_ids("all_tokens", t) for t in all_tokens]
     )
@@ -102,6 +103,14 @@ def _encode(tokenizer: Any, prompt: Any) -> list[int]:
         started = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         prompt = tokenizer.encode(prompt, add_special_tokens=not started)
     return _ids("each of prompts", prompt)
+
+
+def _check_vocabulary(model: Any, prompts: list[list[int]]) -> None:
+    """MLX does not check indices, so an id beyond the embedding could crash the process."""
+    size = getattr(getattr(model, "args", None), "vocab_size", None)
+    highest = max((max(ids, default=0) for ids in prompts), default=0)
+    if size and highest >= size:
+        raise ValueError(f"prompts must hold ids below the model's {size}, but hold {highest}")
 
 
 def _sequences(sampler: Sampler, seeds: Any, rows: int) -> list[SequenceSampler]:
