@@ -264,7 +264,8 @@ class Row {
         spare_.push(scores[i], id(first + i));
         bits &= bits - 1;
       };
-      for (take_next(), take_next(); bits;) take_next();
+      take_next(), take_next();
+      while (bits) take_next();
       spare_.size = end;
     }
   }
