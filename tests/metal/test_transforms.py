@@ -1,5 +1,9 @@
 """Draws under mx.compile and mx.vmap, and in mlx-lm's loop."""
 
+import functools
+import threading
+import weakref
+
 import numpy as np
 import pytest
 
@@ -130,6 +134,22 @@ def test_nothing_counts_as_traced_while_compilation_is_disabled():
         assert not is_traced(mx.array(SCORES))
     finally:
         mx.enable_compile()
+
+
+def test_a_thread_leaves_no_compiled_function_behind(monkeypatch):
+    """MLX's own clean-up of a thread's traces races with Python's exit, and can abort it."""
+    compile_, made = mx.compile, []
+
+    def tracked(*arguments, **options):
+        compiled = functools.partial(compile_(*arguments, **options))
+        made.append(weakref.ref(compiled))
+        return compiled
+
+    monkeypatch.setattr(mx, "compile", tracked)
+    thread = threading.Thread(target=is_traced, args=[mx.array(0)])
+    thread.start()
+    thread.join()
+    assert [reference() for reference in made] == [None]
 
 
 @pytest.mark.parametrize("with_history", [False, True])

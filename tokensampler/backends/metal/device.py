@@ -54,9 +54,14 @@ def _note_run(array: Array) -> Array:
     return array
 
 
-@functools.cache
 def _compiled_probe() -> Any:
-    return mlx().compile(_note_run, shapeless=True)
+    """One for each thread, so that its traces go while the thread still holds the GIL.
+
+    MLX's own clean-up of them comes later, races with Python's exit, and can abort the process.
+    """
+    if not hasattr(_probe, "compiled"):
+        _probe.compiled = mlx().compile(_note_run, shapeless=True)
+    return _probe.compiled
 
 
 def _runs_again(array: Array) -> bool:
