@@ -343,5 +343,7 @@ def _request(scores: Array, last: bool, *inputs: Any) -> Request:
                 "last=True takes the last position of scores [batch, positions, V], "
                 f"but their shape is {tuple(scores.shape)}"
             )
+        if framework.name == "mlx" and str(scores.dtype).endswith("float64"):
+            scores = framework.float32_copy(scores)  # a GPU cannot even slice float64
         scores = scores[..., -1, :]
     return Request(scores, framework, *inputs)
