@@ -23,6 +23,7 @@ class Ledger {
   void open(Row& row) {
     row_ = &row;
     double *const lower = lower_.reserve(row.blocks()), *const gap = gap_.reserve(row.blocks());
+    std::fill_n(gap + row.blocks(), kLanes, 0.0);  // `refine` reads whole vectors from any block
     row.scale().each_weight(row.maxima(), row.blocks(), [=](size_t block, Floats weights) {
       const Floats top = round(weights);
       float both[2 * kLanes];
