@@ -82,18 +82,27 @@ inline auto first_breaker_from(const Step& step, int64_t token) {
                               [=](const std::vector<int32_t>& b) { return b[0] < token; });
 }
 
+// The length of the longest breaker with which these tokens start, or 0. Breakers are sorted, so
+// each token narrows a range of them, in which one that ends there comes first.
+template <class Tokens>
+size_t longest_breaker(const Step& step, Tokens tokens, size_t count) {
+  auto first = step.breakers.begin(), last = step.breakers.end();
+  size_t longest = 0;
+  for (size_t i = 0; i < count && first != last; ++i) {
+    first = std::partition_point(first, last, [=](const auto& b) { return b[i] < tokens[i]; });
+    last = std::partition_point(first, last, [=](const auto& b) { return b[i] == tokens[i]; });
+    for (; first != last && first->size() == i + 1; ++first) longest = i + 1;
+  }
+  return longest;
+}
+
 // How many tokens follow the breaker that starts last (the longest one, if several do).
 inline size_t tokens_since_breaker(const std::vector<int64_t>& newest_first, const Step& step) {
   for (size_t age = 0; age < newest_first.size() && !step.breakers.empty(); ++age) {
     const auto forwards = std::make_reverse_iterator(newest_first.begin() + age + 1);
-    size_t longest = 0;
-    for (auto b = first_breaker_from(step, *forwards);
-         b != step.breakers.end() && b->front() == *forwards; ++b) {
-      if (b->size() <= age + 1 && std::equal(b->begin(), b->end(), forwards)) {
-        longest = std::max(longest, b->size());
-      }
-    }
-    if (longest) return age + 1 - longest;
+    const auto b = first_breaker_from(step, *forwards);
+    if (b == step.breakers.end() || b->front() != *forwards) continue;
+    if (const size_t length = longest_breaker(step, forwards, age + 1)) return age + 1 - length;
   }
   return newest_first.size();
 }
