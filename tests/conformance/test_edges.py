@@ -72,6 +72,28 @@ def test_close_calls_between_two_plateaus(backend):
     assert (tokens >= 256).tolist() == (misses > 0).tolist()
 
 
+def test_a_block_whose_other_weights_exceed_that_of_its_maximum(backend):
+    """The polynomial is not monotone, so 128 times the maximum's weight is no upper bound."""
+    scale = arithmetic.scale_of(1)
+    falling = score_of(arithmetic.rank_key(np.float32(-0.3)) - np.arange(4096, dtype=np.int32))
+    weights = arithmetic.weights(arithmetic.exponents(falling, np.float32(0), scale)).tolist()
+    rise = next(i for i in range(len(weights)) if weights[i + 1] > weights[i])
+    right = weights[rise] + 127 * weights[rise + 1]
+
+    def left_at_the_fork(stream):
+        share = Key(aim.SEED, stream, 0).word(8) / 2**64
+        return right * share / (1 - share) / arithmetic.TOP_WEIGHT
+
+    # The left half has one token in each block, so its first lower bound is its mass.
+    stream = next(n for n in range(10**5) if 1.001 < left_at_the_fork(n) < 1.05)
+    misses = np.array([-4e-8, -2e-8, 2e-8, 4e-8])
+    scores = np.full((len(misses), 384), -np.inf, np.float32)
+    scores[:, 0], scores[:, 128] = 0, np.log(left_at_the_fork(stream) * (1 + misses) - 1)
+    scores[:, 256], scores[:, 257:] = falling[rise], falling[rise + 1]
+    tokens = backend.run([], scores, seed=aim.SEED, stream=stream).token
+    assert (tokens >= 256).tolist() == (misses < 0).tolist()
+
+
 @pytest.mark.parametrize("head", [1, 30])
 def test_top_p_on_an_edge_above_a_plateau(backend, head):
     """The same for an estimate of the total."""
@@ -83,6 +105,38 @@ def test_top_p_on_an_edge_above_a_plateau(backend, head):
     p = weights[:, : 97 * head : 97].sum(axis=1) / weights.sum(axis=1) * (1 + misses)
     outcome = backend.run([ts.TopP(p)], rows.log_of(weights), Want(mass=True))
     assert outcome.cut.tolist() == (97 * (head - (misses < 0))).tolist()
+
+
+@functools.cache
+def top_p_between_levels(phase, level):
+    """Three levels in turn, and values of p about the one at which the cut steps below `level`."""
+    scores = np.roll(np.resize(np.float32([0, -1, -2]), 3 * 2048), phase)
+    weights = aim.weights_of([], scores)
+    total, above = int(weights.sum()), int(weights[scores >= level].sum())
+
+    def stays(bits):
+        return arithmetic.mulhi(arithmetic.share_word(bits.view(np.float64)), total) < above
+
+    edge = aim.bisect(lambda bits: stays(np.int64(bits)), *np.array([0.5, 1]).view("i8").tolist())
+    edge = np.array(edge).view(np.float64)
+    return scores, [*edge, edge[0] - 0.05, edge[1] + 0.05]
+
+
+@pytest.mark.parametrize("level", [0, -1])
+@pytest.mark.parametrize("phase", range(3))
+def test_top_p_just_outside_a_guessed_band(backend, phase, level):
+    """A sample of every third score sees one level, and the cut lies above, on or below that."""
+    scores, p = top_p_between_levels(phase, level)
+    batch = np.broadcast_to(scores, (len(p), len(scores)))
+    cuts = backend.run([ts.TopP(p)], batch, Want(mass=True)).cut
+    assert scores[cuts].tolist() == [level, level - 1] * 2
+    assert cuts[0] >= len(scores) - 3 and cuts[1] < 3
+
+
+def test_typical_reaches_as_far_below_the_mean_as_the_top_lies_above(backend):
+    """Tokens near the mean and the top one hold enough mass, but deep ones come before the top."""
+    depths = np.repeat([0, 10, 13], [1, 2000, 100])
+    assert backend.kept([ts.Typical(0.9)], rows.log_of(2.0**-depths)) == list(range(len(depths)))
 
 
 CHAINS = {

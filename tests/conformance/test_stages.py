@@ -148,6 +148,21 @@ def test_histories(backend, stage, tokens):
     backend.check([stage, ts.TopK(10)], rows.make(MIXED, 20), tokens=tokens, draws=2)
 
 
+def test_breakers_that_share_their_starts(backend):
+    breakers = [(1, 2), (1, 2, 3, 0), (1, 2, 3, 1), (1, 3, 3), (2, 0), (2, 0, 0), (2, 0, 1, 1), 4]
+    phrases = np.random.default_rng(0).integers(0, 5, (64, 7))
+    stage = ts.DRY(1, allowed_length=1, breakers=breakers)
+    scores = np.zeros((len(phrases), 5), np.float32)
+    backend.check([stage], scores, tokens=np.tile(phrases, 3), wants=[Want(scores=True)], draws=0)
+
+
+@pytest.mark.parametrize("cut", [ts.MinP(0.01), ts.TopP(0.8)], ids=repr)
+def test_edits_that_carry_scores_across_a_wide_cut(backend, cut):
+    """A cut with many survivors may be kept as a threshold, which must not judge the new scores."""
+    bias = ts.LogitBias({i: 6 if i % 2 else -6 for i in range(0, 6000, 7)})
+    backend.check([cut, bias], rows.make(["flat", "ties"], 6000), draws=2)
+
+
 @pytest.mark.parametrize("chain", ["plain", "greedy", "top_p", "model_card"])
 @pytest.mark.parametrize("bits", [32, 992, 1000, 1100], ids=lambda bits: f"{bits}_bits")
 def test_masks_shorter_and_longer_than_the_row(backend, chain, bits):
