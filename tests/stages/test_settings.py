@@ -74,6 +74,7 @@ def test_a_bad_keyword_is_refused_by_name(name, value):
         (lambda: ts.DRY(1, allowed_length=0), "DRY's allowed_length must"),
         (lambda: ts.DRY(1, window=-1), "DRY's window must"),
         (lambda: ts.DRY(1, breakers=["\n"]), "DRY's breakers must"),
+        (lambda: ts.DRY(1, breakers=[range(257)]), "DRY's breakers must each hold at most 256"),
         (lambda: ts.DRY(1, breakers=[[]]), "DRY's breakers must"),
         (lambda: ts.Mirostat(tau=-1), "Mirostat's tau must"),
         (lambda: ts.Mirostat(eta=NAN), "Mirostat's eta must"),

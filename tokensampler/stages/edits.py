@@ -22,6 +22,7 @@ from tokensampler.stages.settings import (
 _FACTOR = Rule("a finite number above 0", lambda x: x > 0, off=1)
 _AMOUNT = Rule("a finite number", lambda _: True, off=0)
 _BASE = Rule("a finite number, 1 or more", lambda x: x >= 1)
+_LONGEST_BREAKER = 256  # the search takes up to the history's length times this
 
 
 def _window() -> Any:
@@ -82,6 +83,10 @@ class DRY(HistoryStage):
         breakers = {token_ids(name, [b] if isinstance(b, int | np.integer) else b) for b in given}
         if () in breakers:
             raise ValueError(f"{name} must each hold a token id, but one is empty")
+        if (longest := max(map(len, breakers), default=0)) > _LONGEST_BREAKER:
+            raise ValueError(
+                f"{name} must each hold at most {_LONGEST_BREAKER} ids, but one holds {longest}"
+            )
         self._set("breakers", tuple(sorted(breakers)))
 
     def _step(self) -> Step:

@@ -23,7 +23,9 @@ class Tally {
   }
 
   size_t& operator[](int64_t token) {
-    size_t place = uint64_t(token) * 0x9E3779B97F4A7C15u >> (64 - bits_);
+    // Two rounds, since after one multiplication ids in certain even steps would all collide.
+    const uint64_t mixed = uint64_t(token) * kGolden;
+    size_t place = (mixed ^ mixed >> 32) * kGolden >> (64 - bits_);
     for (; places_[place]; place = (place + 1) & (places_.size() - 1)) {
       Entry& entry = entries_[places_[place] - 1];
       if (entry.token == token) return entry.number;
@@ -36,6 +38,8 @@ class Tally {
   const std::vector<Entry>& entries() const { return entries_; }
 
  private:
+  static constexpr uint64_t kGolden = 0x9E3779B97F4A7C15u;
+
   int bits_ = 0;
   std::vector<uint32_t> places_;  // open addressing: 1 + an index into entries_, or 0
   std::vector<Entry> entries_;
