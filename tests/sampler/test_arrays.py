@@ -64,10 +64,8 @@ def test_ranks(framework, dtype, shape):
 def test_strides(framework, dtype, view):
     if view == "reversed" and isinstance(framework, Torch):
         pytest.skip("torch has no negative strides")
-    if dtype == "float64" and isinstance(framework, MLX):
-        pytest.skip("MLX cannot slice float64 on a GPU")
     whole = framework.array(normal(6, 400), dtype)
-    scores = {
+    make = {
         "sliced": lambda: whole[1:4, 3:-2],
         "stepped": lambda: whole[::2, 1::3],
         "one_stepped_row": lambda: whole[2, 1::2],
@@ -75,7 +73,12 @@ def test_strides(framework, dtype, view):
         "reversed": lambda: whole[::-1, ::-1],
         "same_row": lambda: framework.broadcast(whole[1], (4, 400)),
         "same_score": lambda: framework.broadcast(whole[:, :1], (6, 150)),
-    }[view]()
+    }[view]
+    if isinstance(framework, MLX):  # MLX cannot slice float64 on a GPU
+        with framework.module.stream(framework.module.cpu):
+            scores = make()
+    else:
+        scores = make()
     assert_as_the_reference(framework, scores)
 
 
