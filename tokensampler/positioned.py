@@ -34,11 +34,8 @@ def sample_target(
     return sampler.draw(scores, position=positions, stream=row_ids).token
 
 
-def sample_proposal(
-    sampler: "Sampler", scores: Array, row_ids: Sequence[int], positions: Sequence[int]
-) -> Array:
+def proposer_for(sampler: "Sampler") -> "Sampler":
     # The columns are a drafter's candidates and not token ids, so a ban or a bias would hit the
     # wrong ones. Whatever is proposed, the text is that of sample_target.
     stages = [stage for stage in sampler.stages if isinstance(stage, Temperature)]
-    proposer = sampler._replace(stages=stages, vocab_size=None)
-    return sample_target(proposer, scores, row_ids, positions)
+    return sampler._replace(stages=stages, vocab_size=None)

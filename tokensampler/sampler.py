@@ -1,5 +1,6 @@
 """The sampler: scores in, token out."""
 
+import functools
 import math
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -260,12 +261,16 @@ class Sampler:
         self, logprobs: Array, *, row_ids: Sequence[int], positions: Sequence[int]
     ) -> Array:
         """mlx-vlm's hook: a column of each row of a drafter's candidates, at our temperature."""
-        return positioned.sample_proposal(self, logprobs, row_ids, positions)
+        return positioned.sample_target(self._proposer, logprobs, row_ids, positions)
 
     def backend_for(self, scores: Array) -> backends.Choice:
         """Which back end a call on these scores would use, and why."""
         request = _request(scores, False, self._seed)
         return self._chain.choice(self._backend, request)
+
+    @functools.cached_property
+    def _proposer(self) -> "Sampler":
+        return positioned.proposer_for(self)
 
     def _check_state(self, request: Request) -> None:
         memory = self._chain.memory
