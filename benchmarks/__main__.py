@@ -71,8 +71,7 @@ def main() -> None:
     machine.describe(options)
     for name in arguments.sections or SECTIONS:
         start = time.perf_counter()
-        section = importlib.import_module(f"benchmarks.{name}")
-        section.main(options.quick if name == "categorical" else options)
+        importlib.import_module(f"benchmarks.{name}").main(options)
         print(f"{name} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
 

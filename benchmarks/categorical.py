@@ -14,6 +14,7 @@ import torch
 
 import tokensampler as ts
 from benchmarks import report
+from benchmarks.options import Options
 
 Call = Callable[[int], object]
 """Logits in, evaluated indices out, with the random numbers of this seed."""
@@ -156,8 +157,8 @@ def label(case: Case) -> str:
     return f"B={case.rows}, N=M={case.size:,}"
 
 
-def main(quick: bool = False) -> None:
-    cases = QUICK_CASES if quick else CASES
+def main(options: Options) -> None:
+    cases = options.size(CASES, QUICK_CASES)
     report.heading("Many draws from one row")
     report.paragraph(
         "These are CPU figures, on one thread: M draws from each of B rows of N standard normal "
@@ -167,10 +168,10 @@ def main(quick: bool = False) -> None:
     )
     with mx.stream(mx.cpu):
         header = ["Size", "Peer", "Pairs", "Peer, µs", "Ours, µs", "Times faster", "Target"]
-        report.table(header, time_rows(cases, 0 if quick else 0.5), labels=2)
+        report.table(header, time_rows(cases, options.size(0.5, 0)), labels=2)
         report.paragraph("Peak memory allocated by one call, result included:")
         header = ["Size", "Peer", "Pairs", "Peer, kB", "Ours, kB", "Times less", "Target"]
         report.table(header, memory_rows(cases), labels=2)
     report.paragraph("Peak resident size of a whole process that makes the logits and draws once:")
-    rows = whole_process_rows(1000 if quick else LARGEST_SIZE)
+    rows = whole_process_rows(options.size(LARGEST_SIZE, 1000))
     report.table(["Size", "Arrays", "MB"], rows, labels=2)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokensampler.backends.arrays import Array, find_framework, framework_of, to_numpy
+from tokensampler.backends.arrays import Array, dtype_name, find_framework, framework_of, to_numpy
 from tokensampler.backends.cpu import cdf as native
 from tokensampler.backends.metal import search as metal
 from tokensampler.backends.metal.device import mlx
@@ -190,13 +190,9 @@ def _check_length(name: str, length: int, shape: Shape) -> None:
         )
 
 
-def _dtype_name(array: Array) -> str:
-    return str(array.dtype).rpartition(".")[2]
-
-
 def _check_words(name: str, array: Array, *dtypes: str) -> None:
     framework_of(array, name)
-    if _dtype_name(array) not in dtypes:
+    if dtype_name(array) not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, but has {array.dtype}")
     if array.ndim == 0:
         raise ValueError(f"{name} must have at least one axis, but has shape ()")
@@ -208,7 +204,7 @@ def _randomness(key: Any, seed: Any, logits: Array) -> int | Array:
         if seed is not None:
             raise ValueError(f"give key or seed, not both, but there is a key and seed is {seed!r}")
         framework_of(key, "key")
-        if key.shape != (2,) or _dtype_name(key) != "uint32":
+        if key.shape != (2,) or dtype_name(key) != "uint32":
             raise ValueError(
                 "key must be two uint32 values, as from mx.random.key, but has shape "
                 f"{tuple(key.shape)} and dtype {key.dtype}"
@@ -260,4 +256,4 @@ def _lazy_search(cdf: Array, bits: Array) -> Callable[[Array, Array], Array] | N
         from tokensampler.backends import traced_cdf
 
         return traced_cdf.search
-    return metal.search if metal.is_usable(_dtype_name(bits)) else None
+    return metal.search if metal.is_usable(dtype_name(bits)) else None

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import backends, positioned
-from tokensampler.backends.arrays import Array, check_shape, framework_of, to_numpy
+from tokensampler.backends.arrays import Array, check_shape, dtype_name, framework_of
 from tokensampler.backends.cpu import Counter
 from tokensampler.backends.request import Request, key_part
 from tokensampler.chain import Chain, Hook
@@ -221,7 +221,7 @@ class Sampler:
             seed = 0  # leave the global generator alone
         request = _request(scores, last, seed, stream, position, tokens, mask, state)
         outcome = self._run(request, Want(mass=True, weights=True))
-        return np.asarray(to_numpy(outcome.weights) / to_numpy(outcome.mass)[..., None])
+        return np.asarray(outcome.weights / outcome.mass[..., None])
 
     def explain(
         self,
@@ -348,7 +348,7 @@ def _request(scores: Array, last: bool, *inputs: Any) -> Request:
                 "last=True takes the last position of scores [batch, positions, V], "
                 f"but their shape is {tuple(scores.shape)}"
             )
-        if framework.name == "mlx" and str(scores.dtype).endswith("float64"):
+        if framework.name == "mlx" and dtype_name(scores) == "float64":
             scores = framework.float32_copy(scores)  # a GPU cannot even slice float64
         scores = scores[..., -1, :]
     return Request(scores, framework, *inputs)

@@ -9,7 +9,6 @@ from tokensampler.chain import Hook
 from tokensampler.draw import Draw
 from tokensampler.sampler import Sampler
 from tokensampler.stages.base import Stage
-from tokensampler.stages.edits import HistoryStage
 
 
 def require_sampler(sampler: object) -> None:
@@ -58,9 +57,7 @@ class SequenceSampler:
         self.sampler = sampler._replace(stages=stages) if renewed else sampler
         self.seed = sampler.seed if seed is None else key_part("seed", seed).tolist()
         self.stream = None if stream is None else key_part("stream", stream).tolist()
-        self.reads_history = any(
-            isinstance(stage, HistoryStage) or not isinstance(stage, Stage) for stage in stages
-        )
+        self.reads_history = bool(sampler._chain.reads_history or sampler._chain.hooks)
         self._states: dict[int, Any] = {}
 
     def arguments(self, scores: Array, position: int) -> dict[str, Any]:

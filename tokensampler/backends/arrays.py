@@ -171,6 +171,11 @@ def framework_of(array: object, name: str = "scores") -> Framework:
     return framework
 
 
+def dtype_name(array: Array) -> str:
+    """Such as "float32", whatever the framework."""
+    return str(array.dtype).rpartition(".")[2]
+
+
 def check_shape(shape: Sequence[int]) -> None:
     if not shape or not 0 < shape[-1] < VOCABULARY_LIMIT:
         raise ValueError(

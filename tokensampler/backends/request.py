@@ -38,7 +38,7 @@ class Request:
             batch.history = table("tokens", history(self.tokens), rows, 1)
         if self.mask is not None:
             batch.mask = table("mask", bitmask(self.mask), rows, 1)
-            _refuse_flags(batch.mask, scores.shape[-1])
+            refuse_flags(batch.mask, scores.shape[-1])
         if self.state is not None:
             batch.state = table("state", _state(self.state), rows, 0)
         return batch
@@ -157,7 +157,7 @@ def bitmask(mask: Any) -> NDArray[np.int32]:
     return array.view(np.int32)
 
 
-def _refuse_flags(mask: NDArray[np.int32], size: int) -> None:
+def refuse_flags(mask: NDArray[np.int32], size: int) -> None:
     """An int32 0 or 1 for each token would pass for a bitmask, and allow the wrong ones."""
     if mask.shape[-1] == size > 1 and mask.size and not (mask & ~1).any():
         raise ValueError(

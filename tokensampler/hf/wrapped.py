@@ -11,7 +11,7 @@ from tokensampler.backends.arrays import Array, check_shape, framework_of, to_nu
 from tokensampler.backends.request import history, table
 from tokensampler.hf.histories import Ids, is_same_request, starts_with
 from tokensampler.hf.stateful import Guarded, Template, may_keep_state
-from tokensampler.stages.settings import token_ids
+from tokensampler.stages.settings import prompt_ids
 
 
 def wrap(processor: Any, *, prompt: Any = None, stateless: bool = False) -> "Wrapped":
@@ -26,10 +26,7 @@ def wrap(processor: Any, *, prompt: Any = None, stateless: bool = False) -> "Wra
     """
     if not isinstance(stateless, bool):
         raise TypeError(f"stateless must be True or False, but is {stateless!r}")
-    if prompt is not None:
-        if len(getattr(prompt, "shape", ())) == 2 and prompt.shape[0] == 1:
-            prompt = prompt[0]
-        prompt = token_ids("prompt", prompt)
+    prompt = prompt_ids(prompt)
     return Wrapped(_flatten(processor), prompt, stateless)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from tokensampler.backends.arrays import Array
-from tokensampler.stages.settings import token_ids
+from tokensampler.stages.settings import prompt_ids
 
 ONE_REQUEST = (
     "a pair from generation_kwargs serves one sequence of one request: call generation_kwargs "
@@ -22,9 +22,7 @@ class History:
     """Follows the calls of one request. `prompt` is all of its prompt's ids, or None."""
 
     def __init__(self, prompt: Any) -> None:
-        if getattr(prompt, "ndim", 1) == 2 and len(prompt) == 1:  # as return_tensors= gives it
-            prompt = prompt[0]
-        self.prompt = None if prompt is None else token_ids("prompt", prompt)
+        self.prompt = prompt_ids(prompt)
         self.position = -1
         self.drawn: Array = None  # the token of the last call
         self._first: Array = None  # what the first call showed of the prompt

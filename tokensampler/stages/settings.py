@@ -89,6 +89,13 @@ def token_ids(name: str, ids: Any) -> tuple[int, ...]:
     return tuple(map(int, ids))
 
 
+def prompt_ids(prompt: Any) -> tuple[int, ...] | None:
+    """One prompt, which may come as the [1, n] array that return_tensors= gives."""
+    if len(getattr(prompt, "shape", ())) == 2 and prompt.shape[0] == 1:
+        prompt = prompt[0]
+    return None if prompt is None else token_ids("prompt", prompt)
+
+
 def bias_amount(name: str, amount: Any) -> float:
     problem = f"{name} must hold finite numbers, or -inf to ban a token, but holds {amount!r}"
     if isinstance(amount, bool) or not isinstance(amount, numbers.Real):

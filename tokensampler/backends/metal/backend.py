@@ -13,7 +13,7 @@ from tokensampler.backends.metal import launch, tables
 from tokensampler.backends.metal.device import either_flags, is_placeholder, is_traced, mlx
 from tokensampler.backends.metal.program import Phase, Program, program_of
 from tokensampler.backends.metal.tables import over_rows
-from tokensampler.backends.request import Request
+from tokensampler.backends.request import Request, table
 from tokensampler.plan import Outcome, Plan, Status, Want
 
 _SETTINGS = "the per-row settings"
@@ -41,8 +41,8 @@ class _Call:
             # A row with +inf or nothing left ends at its first cut or temperature.
             self.scores = mlx().where((status > Status.NAN.value)[:, None], before, self.scores)
 
-    def _per_row(self, table: Array) -> Array:
-        return tables.lined_up(_SETTINGS, table, self.program.shape, self.rows)
+    def _per_row(self, words: Array) -> Array:
+        return tables.lined_up(_SETTINGS, words, self.program.shape, self.rows)
 
     def _edit(self, mask: Array | None) -> None:
         edits = self.phase.edits
@@ -75,8 +75,8 @@ class _Call:
     def weights(self) -> Array:
         return self._finish(launch.weights)[0]
 
-    def like_scores(self, table: Array) -> Array:
-        return table[:, : self.shape[-1]].reshape(self.shape)
+    def like_scores(self, values: Array) -> Array:
+        return values[:, : self.shape[-1]].reshape(self.shape)
 
     def temperatures(self, status: Array) -> Any:
         """A row with no distribution keeps the temperature at which it lost it."""
@@ -86,11 +86,8 @@ class _Call:
         return result.reshape(self.rows)
 
     def _temperatures_of(self, phase: Phase) -> Any:
-        shape = self.program.shape
-        while shape and shape[-1] == 1:
-            shape = shape[:-1]
-        values = phase.temperatures.reshape(shape + (1,) * (len(self.rows) - len(shape)))
-        return np.broadcast_to(values, self.rows).reshape(-1)
+        values = table(_SETTINGS, phase.temperatures.reshape(self.program.shape), self.rows, 0)
+        return np.repeat(values, math.prod(self.rows) // len(values))
 
 
 class MetalBackend:

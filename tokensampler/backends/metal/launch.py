@@ -9,7 +9,7 @@ Otherwise only the lanes are read whose best score survives.
 from collections.abc import Sequence
 from typing import Any
 
-from tokensampler.backends.arrays import Array
+from tokensampler.backends.arrays import Array, dtype_name
 from tokensampler.backends.metal.device import mlx
 from tokensampler.backends.metal.kernel import FEWEST_ELEMENTS, THREADS, Kernel
 from tokensampler.backends.metal.program import Phase
@@ -34,9 +34,9 @@ KEPT = Kernel("kept", f"{_SURVEYED} cuts tile_nans", "kept statuses")
 WEIGHTS = Kernel("weights", f"{_SURVEYED} cuts", "weights")
 
 
-def format_of(dtype: Any) -> str:
-    """The format in which scores of any framework's dtype reach the kernels."""
-    name = str(dtype).rpartition(".")[2]
+def format_of(scores: Array) -> str:
+    """The format in which scores of any framework reach the kernels."""
+    name = dtype_name(scores)
     return name if name in FORMATS else "float32"
 
 
@@ -46,7 +46,7 @@ class _Grid:
     def __init__(self, scores: Array) -> None:
         self.rows, self.width = scores.shape
         self.tiles = -(-self.width >> TILE_BITS)
-        self.constants = {"FORMAT": FORMATS.index(format_of(scores.dtype)), "TILE_BITS": TILE_BITS}
+        self.constants = {"FORMAT": FORMATS.index(format_of(scores)), "TILE_BITS": TILE_BITS}
 
     def for_tiles(self, kernel: Kernel, inputs: Sequence[Array], *outputs: Any) -> list[Array]:
         return kernel(inputs, outputs, (self.tiles, self.rows), **self.constants)

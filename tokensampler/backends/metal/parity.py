@@ -120,7 +120,7 @@ def compare(part: str, format: str, backend: Any = METAL, oracle: Oracle = cpu.r
 
 def failure(program: Program, request: Request, want: Want) -> str | None:
     """What the self-checks found wrong with the kernel variants that this call would use."""
-    formats, parts = [format_of(request.scores.dtype)], ["draws"]
+    formats, parts = [format_of(request.scores)], ["draws"]
     if request.mask is not None or len(program.phases) > 1 or program.phases[0].edits.any:
         formats.append("float32")  # of edited scores
         parts.append("edits")

@@ -31,7 +31,7 @@ def _padded(array: Array) -> Array:
 
 def is_usable(word_type: str) -> bool:
     """Whether MLX runs on the GPU by default, and the kernel has passed its self-check there."""
-    if not (device.available() and device.is_default()):
+    if not device.is_default():
         return False
     if problem := selfcheck.failure(check, word_type):
         selfcheck.give_up("auto", problem)

@@ -78,7 +78,7 @@ def mask_table(mask: Any, rows: Shape, size: int) -> Array:
     table = lined_up("mask", _flat(mask), mask.shape[:-1], rows)
     if mask.shape[-1] == size > 1:  # a placeholder has no values, so its shape alone decides
         words = np.zeros(size, np.int32) if is_placeholder(mask) else request.bitmask(mask)
-        request._refuse_flags(words, size)
+        request.refuse_flags(words, size)
     return widened(table, 0).astype(mx.uint32)
 
 
