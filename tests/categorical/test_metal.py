@@ -6,14 +6,9 @@ import pytest
 import tokensampler as ts
 from tests.categorical.paths import assert_same, expected_search, hard_searches, runner
 from tests.emulator import emulated_device, metal_device
-from tokensampler.backends.metal import search, selfcheck
+from tokensampler.backends.metal import search
 
-
-@pytest.fixture(autouse=True)
-def no_verdicts():
-    selfcheck.forget()
-    yield
-    selfcheck.forget()
+pytestmark = pytest.mark.usefixtures("unchecked")
 
 
 def search_workload():

@@ -76,8 +76,6 @@ bool chain_add(Chain* chain, const char* name, const double* arguments, int coun
   return stage;
 }
 
-void chain_reset(Chain* chain) { llama_sampler_reset(chain->sampler); }
-
 void chain_accept(Chain* chain, const llama_token* tokens, int count) {
   for (int i = 0; i < count; ++i) llama_sampler_accept(chain->sampler, tokens[i]);
 }

@@ -26,7 +26,6 @@ _SIGNATURES = {
     "chain_new": (c_void_p,),
     "chain_free": (None, c_void_p),
     "chain_add": (c_bool, c_void_p, c_char_p, c_void_p, c_int),
-    "chain_reset": (None, c_void_p),
     "chain_accept": (None, c_void_p, c_void_p, c_int),
     "chain_apply": (c_int, c_void_p, c_void_p, c_int),
     "chain_sample": (None, c_void_p, c_void_p, c_int, c_int, c_bool, c_void_p),
@@ -147,9 +146,6 @@ class Chain:
             array = np.array(numbers, np.float64)
             if not self._shim.chain_add(self._handle, name.encode(), array.ctypes.data, array.size):
                 raise ValueError(f"llama.cpp has no stage called {name!r}")
-
-    def reset(self):
-        self._shim.chain_reset(self._handle)
 
     def accept(self, tokens):
         """Add one token or several to the history."""

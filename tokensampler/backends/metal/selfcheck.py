@@ -47,10 +47,3 @@ def give_up(backend: str, problem: str) -> None:
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def forget() -> None:
-    """Check every variant anew."""
-    with _lock:
-        _verdicts.clear()
-        _warned.clear()

@@ -1,6 +1,5 @@
 #include <nanobind/nanobind.h>
 
-#include "core/isa.h"
 #include "core/threads.h"
 
 namespace tokensampler {
@@ -12,7 +11,6 @@ void bind_categorical(nanobind::module_& module);
 NB_MODULE(_core, module) {
   using namespace tokensampler;
   nanobind::set_leak_warnings(false);  // a sampler may well live until the interpreter exits
-  module.def("instruction_set", &instruction_set);
   module.def("thread_limit", &thread_limit);
   module.def("set_thread_limit", &set_thread_limit);
   bind_sampler(module);

@@ -39,14 +39,6 @@ bool has_avx2() {
 bool has_avx2() { return false; }
 #endif
 
-const char* instruction_set() {
-#if defined(__x86_64__)
-  return has_avx2() ? "AVX2" : "SSE2";
-#else
-  return "NEON";
-#endif
-}
-
 StandardFloats::StandardFloats() : saved_(control_word()) {
   if (saved_ & kUnusualModes) set_control_word(saved_ & ~kUnusualModes);
 }

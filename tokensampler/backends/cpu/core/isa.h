@@ -25,7 +25,6 @@
 namespace tokensampler {
 
 bool has_avx2();
-const char* instruction_set();
 
 // While it lives, this thread rounds to nearest and keeps subnormals, whatever another library
 // has asked for (torch.set_flush_denormal, or anything linked with -ffast-math).
