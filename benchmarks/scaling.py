@@ -13,7 +13,7 @@ from benchmarks.inputs import SETTINGS, USUAL, Feed, model_rows
 from benchmarks.options import Options
 from benchmarks.report import at_most, microseconds, number, verdict
 from benchmarks.timing import race
-from tests.support.shared_library import BUILD
+from tests.support.compiled import BUILD
 
 SCALE = 10
 SLACK = 1.25  # for noise: how far above linear still counts as linear

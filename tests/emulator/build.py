@@ -1,17 +1,15 @@
 """Compiles the emulator's C++ into build/emulator/, once for each distinct text and command."""
 
 import functools
-import hashlib
-import os
 import platform
 import subprocess
-import tempfile
 from pathlib import Path
 
+from tests.support.compiled import compiled
 from tests.support.tools import CLANG, need
 
 HERE = Path(__file__).resolve().parent
-CACHE = HERE.parents[1] / "build" / "emulator"
+
 
 # Metal fuses a multiply and an add within a statement, so the emulator does where the CPU can.
 _CPU = Path("/proc/cpuinfo")
@@ -36,10 +34,6 @@ MODES = {
 }
 
 
-class CompileError(RuntimeError):
-    pass
-
-
 @functools.cache
 def _toolchain(compiler):
     version = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
@@ -48,19 +42,7 @@ def _toolchain(compiler):
 
 
 def _make(compiler, arguments, text="", depends=""):
-    identity = repr((_toolchain(compiler), arguments, text, depends))
-    target = CACHE / hashlib.sha256(identity.encode()).hexdigest()[:24]
-    if not target.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            made = Path(folder, "made")
-            done = subprocess.run(
-                [compiler, *arguments, "-o", made], input=text, capture_output=True, text=True
-            )
-            if done.returncode:
-                raise CompileError(done.stderr)
-            os.replace(made, target)
-    return str(target)
+    return compiled("emulator", [compiler, *arguments], text, (_toolchain(compiler), depends))
 
 
 def _object(compiler, flags, text, depends=""):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tests.conformance.harness import Subject, on_host
+from tests.metal.workloads import METAL
 from tokensampler import backends
 from tokensampler.backends.arrays import NUMPY
 from tokensampler.backends.request import Request
@@ -13,7 +13,6 @@ from tokensampler.plan import Want
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
-METAL = Subject("metal", on_host(backends.METAL))
 LOWEST = np.finfo(np.float32).min
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import tokensampler as ts
 from tests.categorical.test_metal import search_workload
 from tests.conformance.harness import Subject, on_host
+from tests.conformance.rows import stored_as
 from tokensampler import backends
 from tokensampler.plan import Want
 
@@ -17,9 +18,7 @@ def rows(dtype="float32"):
     """A spread row and one of ties; uint16 stands for bfloat16."""
     scores = np.random.default_rng(0).standard_normal((2, WIDTH), np.float32)
     scores[0, 17], scores[1] = np.nan, np.rint(scores[1])
-    if dtype == "bfloat16":
-        return (scores.view(np.uint32) >> 16).astype(np.uint16)
-    return scores.astype(dtype)
+    return stored_as(dtype, scores)
 
 
 def cuts(dtype="float32"):

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.compiled import compiled
 from tests.support.tools import CLANG, need
 
 HERE = Path(__file__).resolve().parent
 CPU = HERE.parents[1] / "tokensampler" / "backends" / "cpu"
-CACHE = HERE.parents[1] / "build" / "native"
 X86 = platform.machine() == "x86_64"
 
 _FLAGS = ["-std=c++17", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{CPU}"]
@@ -55,15 +55,7 @@ def _sources_digest():
 
 def _make(command):
     """What the command outputs, made once for each state of the sources."""
-    target = CACHE / hashlib.sha256(repr((command, _sources_digest())).encode()).hexdigest()[:24]
-    if not target.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            made = Path(folder, "made")
-            done = subprocess.run([*command, "-o", made], capture_output=True, text=True)
-            assert done.returncode == 0, done.stderr
-            os.replace(made, target)
-    return str(target)
+    return compiled("native", command, depends=_sources_digest())
 
 
 def program(build, main, sources=(), kernels=()):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from tests.conformance.rows import bitmask
 from tests.support.real_rows import SMOLLM, real_rows
 
 STATISTICS = [
@@ -22,11 +23,6 @@ STATISTICS = [
     ts.Mirostat(2),
     ts.AdaptiveP(0.1),
 ]
-
-
-def bitmask(allowed):
-    """Booleans [..., 32 * words] as llguidance and xgrammar pack them."""
-    return np.packbits(allowed, axis=-1, bitorder="little").view("<i4")
 
 
 @pytest.mark.parametrize("stage", STATISTICS, ids=repr)

@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.shared_library import BUILD, compile_and_load
+from tests.support.compiled import BUILD
+from tests.support.shared_library import compile_and_load
 
 PREFIX = Path(os.environ.get("LLAMA_CPP_PREFIX") or BUILD / "llama").resolve()
 _HEADER = PREFIX / "include" / "llama.h"
