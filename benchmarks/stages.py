@@ -14,6 +14,7 @@ from benchmarks.options import Options
 from benchmarks.peers import Stages, llama_cpp_chain
 from benchmarks.report import NOT_RUN, at_least, at_most, microseconds
 from benchmarks.timing import Contestant, Timing, race
+from tests.conformance.rows import bitmask
 
 RIVALS = ("llama.cpp", "mlx-lm", "transformers")
 LEAD = 3
@@ -112,8 +113,7 @@ def _mask_contestants(options: Options, feed: Feed) -> dict[str, Contestant]:
     from llguidance.numpy import apply_token_bitmask_inplace
 
     stages, size = SETTINGS[USUAL], feed.scores.shape[1]
-    allowed = np.random.default_rng(0).random((1, -(-size // 32) * 32)) < 0.1
-    mask = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+    mask = bitmask(np.random.default_rng(0).random((1, size)) < 0.1)
     contestants = {OURS: from_numpy(feed, partial(our_sampler(stages), mask=mask))}
     if "llama.cpp" in options.peers:
         sample = llama_cpp_chain(stages, size, np.empty(0)).bind(feed.scores)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.categorical.paths import assert_same, hard_rows, hard_searches, words_of
+from tests.conformance.rows import DTYPES, stored_as
 from tests.native import BUILDS
 from tests.native.builds import Driver, program
 from tokensampler.reference import cdf as reference
@@ -27,8 +28,7 @@ def search(driver, cdf, bits):
 @pytest.mark.parametrize(("size", "count"), [(1, 1), (5, 300), (128, 128), (1001, 7), (1024, 999)])
 def test_cdf_and_draws(driver, size, count):
     rows, seed = hard_rows(size), 2**64 - 3
-    with np.errstate(over="ignore"):
-        formats = rows, rows.astype(np.float16), (rows.view(np.uint32) >> 16).astype(np.uint16)
+    formats = [stored_as(dtype, rows) for dtype in DTYPES]
     for number, scores in enumerate(row for table in formats for row in (*table, *table[:, ::-1])):
         cdf, found = np.empty(size, np.uint64), np.empty(count, np.uint32)
         driver.call([scores, cdf, np.array([seed, number], np.uint64), None, found], [cdf, found])

@@ -10,7 +10,6 @@ from tests.support.tools import CLANG, need
 
 HERE = Path(__file__).resolve().parent
 
-
 # Metal fuses a multiply and an add within a statement, so the emulator does where the CPU can.
 _CPU = Path("/proc/cpuinfo")
 _FMA = ["-mfma"] if _CPU.exists() and " fma " in _CPU.read_text() else []

@@ -1,13 +1,14 @@
 """Rows of scores from real models, made once and kept under build/. The benchmarks use them too."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
 
+from tests.support.compiled import BUILD
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 XLMR = "FacebookAI/xlm-roberta-base"
-CACHE = Path(__file__).resolve().parents[2] / "build" / "rows"
+CACHE = BUILD / "rows"
 ROWS = 64
 
 SENTENCES = [
