@@ -31,9 +31,19 @@ def two_ranks(*arguments):
 
 
 @contextlib.contextmanager
+def interruptible():
+    """Programs started in the block heed SIGINT, which they would ignore in a background job."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextlib.contextmanager
 def python(arguments, log):
     """A running Python that writes to the file `log`. It and its children end with the block."""
-    with open(log, "wb") as output:
+    with open(log, "wb") as output, interruptible():
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=ROOT,
