@@ -1,11 +1,12 @@
 """Exact, reproducible and fast token sampling for LLM generation loops."""
 
+from tokensampler import aliases  # noqa: F401
 from tokensampler.backends.cpu import get_num_threads, set_num_threads
 from tokensampler.cdf import categorical, categorical_search, fixed_point_cdf
-from tokensampler.draw import Draw
-from tokensampler.explanation import Explanation
-from tokensampler.invalid import InvalidScoresError, InvalidScoresWarning
+from tokensampler.engine.invalid import InvalidScoresError, InvalidScoresWarning
 from tokensampler.plan import Status
+from tokensampler.results.draw import Draw
+from tokensampler.results.explanation import Explanation
 from tokensampler.sampler import Sampler
 from tokensampler.stages import (
     DRY,

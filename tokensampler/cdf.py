@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tokensampler.backends.arrays import Array, dtype_name, find_framework, framework_of, to_numpy
+from tokensampler.arrays import Array, dtype_name, find_framework, framework_of, to_numpy
+from tokensampler.arrays.tracing import mlx
 from tokensampler.backends.cpu import cdf as native
 from tokensampler.backends.metal import search as metal
-from tokensampler.backends.metal.device import mlx
 
 AXIS_LIMIT = 1 << 31  # exclusive, as in MLX
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tokensampler.backends.arrays import Array, framework_of
+from tokensampler.arrays import Array, framework_of
 from tokensampler.stages.temperature import Temperature
 
 if TYPE_CHECKING:

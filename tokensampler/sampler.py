@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler import backends, positioned
-from tokensampler.backends.arrays import Array, check_shape, dtype_name, framework_of
+from tokensampler import positioned
+from tokensampler.arrays import Array, check_shape, dtype_name, framework_of
 from tokensampler.backends.cpu import Counter
 from tokensampler.backends.request import Request, key_part
-from tokensampler.chain import Chain, Hook
-from tokensampler.draw import Draw, make_draw
-from tokensampler.explain import explain
-from tokensampler.explanation import Explanation
-from tokensampler.generation_config import read_settings, stages_from_config
-from tokensampler.invalid import Watch
+from tokensampler.engine.chain import Chain, Hook
+from tokensampler.engine.choice import Choice, check_name
+from tokensampler.engine.explain import explain
+from tokensampler.engine.invalid import Watch
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.presets.generation_config import read_settings, stages_from_config
+from tokensampler.presets.keywords import KEYWORDS, stages_from_keywords
+from tokensampler.results.draw import Draw, make_draw
+from tokensampler.results.explanation import Explanation
 from tokensampler.shortcut import make_shortcut
 from tokensampler.stages.base import Stage
-from tokensampler.stages.keywords import KEYWORDS, stages_from_keywords
 from tokensampler.stages.settings import Rule, Setting
 
 _TOKEN_ONLY = Want()
@@ -89,7 +90,7 @@ class Sampler:
                 "cannot be given with it"
             )
         self._chain = Chain(stages, vocab_size)
-        backends.check_name(backend)
+        check_name(backend)
         self._seed = None if seed is None else key_part("seed", seed).tolist()
         if isinstance(self._seed, list) and np.size(self._seed) == 0:
             raise ValueError("seed must have a value for each row, but is empty")
@@ -263,7 +264,7 @@ class Sampler:
         """mlx-vlm's hook: a column of each row of a drafter's candidates, at our temperature."""
         return positioned.sample_target(self._proposer, logprobs, row_ids, positions)
 
-    def backend_for(self, scores: Array) -> backends.Choice:
+    def backend_for(self, scores: Array) -> Choice:
         """Which back end a call on these scores would use, and why."""
         request = _request(scores, False, self._seed)
         return self._chain.choice(self._backend, request)

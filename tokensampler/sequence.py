@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from tokensampler.backends.arrays import Array, framework_of
+from tokensampler.arrays import Array, framework_of
 from tokensampler.backends.request import key_part
-from tokensampler.chain import Hook
-from tokensampler.draw import Draw
+from tokensampler.engine.chain import Hook
+from tokensampler.results.draw import Draw
 from tokensampler.sampler import Sampler
 from tokensampler.stages.base import Stage
 

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tokensampler.arrays import Array, check_shape, framework_of
 from tokensampler.backends import cpu, metal
-from tokensampler.backends.arrays import Array, check_shape, framework_of
-from tokensampler.chain import Chain
-from tokensampler.invalid import Watch
+from tokensampler.engine.chain import Chain
+from tokensampler.engine.invalid import Watch
 
 Shortcut: TypeAlias = Callable[[Array, int, Watch], Array]
 """(scores, position, watch) -> tokens, or None if the scores may be on a Metal GPU."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokensampler import reference
 from tokensampler.backends.request import Request
-from tokensampler.chain import Chain
+from tokensampler.engine.chain import Chain
 from tokensampler.plan import Op, Outcome, Want
 from tokensampler.reference.draw import draw
 from tokensampler.reference.philox import Key

@@ -8,7 +8,7 @@ from tests import native
 from tests.conformance.harness import TOKEN_ONLY, Subject, on_host
 from tests.emulator import metal_device
 from tokensampler import backends
-from tokensampler.backends.arrays import framework_of
+from tokensampler.arrays import framework_of
 from tokensampler.backends.request import Request
 
 NAMES = ["cpu", "metal", *native.BUILDS]

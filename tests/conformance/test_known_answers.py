@@ -5,7 +5,7 @@ import pytest
 
 import tokensampler as ts
 from tests.conformance import known_answers
-from tokensampler.chain import Chain
+from tokensampler.engine.chain import Chain
 from tokensampler.plan import Op, Want
 
 ANSWERS = known_answers.committed()

@@ -5,7 +5,7 @@ import pytest
 
 import tokensampler as ts
 from tests.conformance import chains, rows
-from tokensampler.chain import Chain
+from tokensampler.engine.chain import Chain
 from tokensampler.plan import Op, Want
 
 MIXED = ["peaked", "flat", "peaked_ties", "ties", "half_masked"]

@@ -11,9 +11,9 @@ import pytest
 import tokensampler as ts
 from tests.emulator import emulated_device
 from tests.metal.traffic import traffic
-from tokensampler import invalid
-from tokensampler.backends.metal.device import is_scheduled
+from tokensampler.arrays.tracing import is_scheduled
 from tokensampler.cli.check import SETTINGS
+from tokensampler.engine import invalid
 
 mx = pytest.importorskip("mlx.core")
 

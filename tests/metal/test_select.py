@@ -6,9 +6,9 @@ import pytest
 import tokensampler as ts
 from tests.metal.workloads import METAL
 from tokensampler import backends
-from tokensampler.backends.arrays import NUMPY
+from tokensampler.arrays import NUMPY
 from tokensampler.backends.request import Request
-from tokensampler.chain import Chain
+from tokensampler.engine.chain import Chain
 from tokensampler.plan import Want
 
 pytestmark = pytest.mark.usefixtures("gpu")

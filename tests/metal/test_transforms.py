@@ -9,7 +9,7 @@ import pytest
 
 import tokensampler as ts
 from tests.support.tiny_models import tiny_llama
-from tokensampler.backends.metal.device import is_traced
+from tokensampler.arrays.tracing import is_traced
 
 mx = pytest.importorskip("mlx.core")
 
@@ -156,7 +156,7 @@ def test_a_thread_leaves_no_compiled_function_behind(monkeypatch):
 def test_an_mlx_lm_generation(monkeypatch, with_history):
     from mlx_lm.generate import generate_step
 
-    from tokensampler import backends
+    from tokensampler.backends.request import Request
     from tokensampler.mlx_lm import generation_kwargs
 
     model = tiny_llama(vocab_size=70_000)
@@ -172,5 +172,5 @@ def test_an_mlx_lm_generation(monkeypatch, with_history):
 
     right = generate("cpu")
     ts.Sampler(repetition_penalty=2).backend_for(mx.zeros(9))  # the self-check uses the CPU
-    monkeypatch.setattr(backends.Request, "to_batch", lambda *_: pytest.fail("a readback"))
+    monkeypatch.setattr(Request, "to_batch", lambda *_: pytest.fail("a readback"))
     assert generate("auto") == right and len(set(right)) > 6

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tokensampler import generation_config
+from tokensampler.presets import generation_config
 
 load = ts.Sampler.from_generation_config
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tokensampler.stages.keywords import KEYWORDS, ORDERS
+from tokensampler.presets.keywords import KEYWORDS, ORDERS
 
 NAN, INF = float("nan"), float("inf")
 EVERY_STAGE = [

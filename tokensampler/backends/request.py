@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.backends.arrays import Array, Framework, find_framework, to_numpy
+from tokensampler.arrays import Array, Framework, find_framework, to_numpy
 from tokensampler.plan import Batch, Plan
 
 KEY_BITS = {"seed": 64, "stream": 32, "position": 64}

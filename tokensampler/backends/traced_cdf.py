@@ -9,7 +9,7 @@ operands of a bitwise operation, and gives wrong results unless both are mapped.
 import mlx.core as mx
 import numpy as np
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.reference import arithmetic
 from tokensampler.reference.cdf import COUNTER_DOMAIN, FINEST_BITS
 from tokensampler.reference.philox import KEY_STEPS, LOW, MULTIPLIERS, ROUNDS

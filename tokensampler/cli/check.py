@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokensampler import __version__, backends, reference
-from tokensampler.backends.arrays import Array, to_numpy
+from tokensampler.arrays import Array, to_numpy
 from tokensampler.backends.metal import device, parity, search, selfcheck
 from tokensampler.backends.metal.launch import FORMATS
 from tokensampler.cli.errors import CommandError

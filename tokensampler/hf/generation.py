@@ -9,11 +9,11 @@ import torch
 from transformers import LogitsProcessorList, Pipeline, StoppingCriteriaList, StopStringCriteria
 
 from tokensampler.backends.request import key_part
-from tokensampler.generation_config import SAMPLING_SETTINGS
 from tokensampler.hf.caller import Caller
 from tokensampler.hf.processor import SamplerLogitsProcessor, keys_for_rows
 from tokensampler.hf.settings import OTHER_STRATEGIES, applied_twice, flatten, refuse_ignored
 from tokensampler.hf.steps import Steps
+from tokensampler.presets.generation_config import SAMPLING_SETTINGS
 from tokensampler.sampler import Sampler
 from tokensampler.sequence import SequenceSampler, for_request
 from tokensampler.stages.settings import COUNT

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
-from tokensampler.backends.arrays import to_numpy
+from tokensampler.arrays import to_numpy
 from tokensampler.backends.request import key_part
 from tokensampler.hf.caller import Caller, find_caller
 from tokensampler.hf.histories import Ids, is_same_request

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from tokensampler.generation_config import SAMPLING_SETTINGS
+from tokensampler.presets.generation_config import SAMPLING_SETTINGS
 from tokensampler.sampler import Sampler
 from tokensampler.stages import LogitBias, RepetitionPenalty, Temperature
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokensampler.backends.arrays import framework_of, to_numpy
+from tokensampler.arrays import framework_of, to_numpy
 from tokensampler.backends.request import Request
 from tokensampler.plan import Outcome, Want
 from tokensampler.sequence import SequenceSampler

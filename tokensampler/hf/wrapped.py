@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokensampler.backends.arrays import Array, check_shape, framework_of, to_numpy
+from tokensampler.arrays import Array, check_shape, framework_of, to_numpy
 from tokensampler.backends.request import history, table
 from tokensampler.hf.histories import Ids, is_same_request, starts_with
 from tokensampler.hf.stateful import Guarded, Template, may_keep_state

@@ -8,7 +8,7 @@ import numpy as np
 from mlx_lm.generate import BatchGenerator, BatchResponse
 
 from tokensampler.backends.request import key_part
-from tokensampler.chain import Hook
+from tokensampler.engine.chain import Hook
 from tokensampler.mlx_lm.pair import Pair, checked_processors
 from tokensampler.sampler import Sampler
 from tokensampler.sequence import SequenceSampler, require_sampler, sampler_for_row

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.stages.settings import prompt_ids
 
 ONE_REQUEST = (

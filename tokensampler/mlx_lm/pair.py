@@ -12,10 +12,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from tokensampler.backends.arrays import Array
-from tokensampler.chain import Hook, apply_hook
-from tokensampler.explanation import Explanation
+from tokensampler.arrays import Array
+from tokensampler.engine.chain import Hook, apply_hook
 from tokensampler.mlx_lm.history import ONE_REQUEST, History
+from tokensampler.results.explanation import Explanation
 from tokensampler.sampler import Sampler
 from tokensampler.sequence import SequenceSampler, for_request
 

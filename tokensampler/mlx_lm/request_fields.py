@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokensampler.backends.request import key_part
+from tokensampler.presets.keywords import stages_from_keywords
 from tokensampler.sampler import Sampler
 from tokensampler.stages import (
     DRY,
@@ -26,7 +27,6 @@ from tokensampler.stages import (
     TopP,
 )
 from tokensampler.stages.base import Stage
-from tokensampler.stages.keywords import stages_from_keywords
 from tokensampler.stages.settings import not_negative
 
 _TOKEN_FIELDS = ("logit_bias", "banned_tokens", "allowed_tokens")

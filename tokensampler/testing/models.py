@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from tokensampler.backends.arrays import Array, framework_of, to_numpy
+from tokensampler.arrays import Array, framework_of, to_numpy
 from tokensampler.extras import model_source
 from tokensampler.sampler import Sampler
 from tokensampler.testing.checks import EDGE, normalized, run_check, run_checks, softmax

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.backends.arrays import Array, framework_of, to_numpy
+from tokensampler.arrays import Array, framework_of, to_numpy
 
 _MODULES = {"numpy": "numpy", "torch": "torch", "mlx": "mlx.core"}
 _SCORES_A_CALL = 1 << 21

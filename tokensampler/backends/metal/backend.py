@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tokensampler.arrays import Array, to_numpy
+from tokensampler.arrays.tracing import either_flags, is_placeholder, is_traced, mlx
 from tokensampler.backends import cpu
-from tokensampler.backends.arrays import Array, to_numpy
 from tokensampler.backends.metal import launch, tables
-from tokensampler.backends.metal.device import either_flags, is_placeholder, is_traced, mlx
 from tokensampler.backends.metal.program import Phase, Program, program_of
 from tokensampler.backends.metal.tables import over_rows
 from tokensampler.backends.request import Request, table

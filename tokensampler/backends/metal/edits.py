@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.backends.metal.tables import word_table
 from tokensampler.plan import Op, Step
 from tokensampler.reference.arithmetic import FACTOR_LIMIT, FLOAT32_MAX, limit_factor

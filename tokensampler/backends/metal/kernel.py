@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.backends.metal import device
 
 SOURCES = Path(__file__).parent / "kernels"

@@ -9,7 +9,7 @@ Otherwise only the lanes are read whose best score survives.
 from collections.abc import Sequence
 from typing import Any
 
-from tokensampler.backends.arrays import Array, dtype_name
+from tokensampler.arrays import Array, dtype_name
 from tokensampler.backends.metal.device import mlx
 from tokensampler.backends.metal.kernel import FEWEST_ELEMENTS, THREADS, Kernel
 from tokensampler.backends.metal.program import Phase

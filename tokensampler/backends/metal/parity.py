@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.arrays import framework_of, to_numpy
 from tokensampler.backends import cpu
-from tokensampler.backends.arrays import framework_of, to_numpy
 from tokensampler.backends.metal import selfcheck
 from tokensampler.backends.metal.backend import METAL
 from tokensampler.backends.metal.device import mlx

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.backends.metal import edits
 from tokensampler.backends.metal.kernel import THREADS
 from tokensampler.backends.metal.tables import float_bits, word_table

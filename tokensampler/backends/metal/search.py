@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.backends.metal import device, selfcheck
 from tokensampler.backends.metal.kernel import FEWEST_ELEMENTS, THREADS, Kernel
 from tokensampler.reference import cdf as reference

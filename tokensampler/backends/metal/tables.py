@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tokensampler.arrays import Array, Framework, framework_of
+from tokensampler.arrays.tracing import is_placeholder, is_traced, mlx
 from tokensampler.backends import request
-from tokensampler.backends.arrays import Array, Framework, framework_of
-from tokensampler.backends.metal.device import is_placeholder, is_traced, mlx
 from tokensampler.backends.metal.kernel import FEWEST_ELEMENTS
 
 Shape = tuple[int, ...]

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokensampler.presets.keywords import EDIT_KEYWORDS, KEYWORDS, stages_from_keywords
 from tokensampler.stages import Temperature, TopK, Typical
 from tokensampler.stages.base import Stage
-from tokensampler.stages.keywords import EDIT_KEYWORDS, KEYWORDS, stages_from_keywords
 from tokensampler.stages.settings import token_ids
 
 FILE_NAME = "generation_config.json"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.backends.arrays import Array
+from tokensampler.arrays import Array
 from tokensampler.backends.request import Request
 from tokensampler.plan import Outcome
 

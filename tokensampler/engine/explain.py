@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.backends.request import Request
-from tokensampler.chain import Chain, Hook
-from tokensampler.explanation import Candidate, Explanation, StageReport
+from tokensampler.engine.chain import Chain, Hook
 from tokensampler.plan import Outcome, Status, Want
+from tokensampler.results.explanation import Candidate, Explanation, StageReport
 from tokensampler.stages.base import Stage
 
 _EVERYTHING = Want(mass=True, weights=True, scores=True)

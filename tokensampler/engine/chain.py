@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tokensampler import backends
-from tokensampler.backends.arrays import Array, find_framework, to_numpy
-from tokensampler.backends.metal import device
+from tokensampler.arrays import Array, find_framework, to_numpy, tracing
 from tokensampler.backends.request import Request, history
+from tokensampler.engine.choice import Choice, choice, choose
 from tokensampler.plan import Op, Outcome, Plan, Step, Want
 from tokensampler.stages.base import Stage
 from tokensampler.stages.edits import HistoryStage
@@ -74,16 +73,16 @@ class Chain:
                 scores = request.framework.float32_copy(request.scores)
             request = dataclasses.replace(request, scores=_call_hook(hook, scores, request))
         plan = self.plans[-1]
-        outcome = backends.choose(backend, plan, request, want).run(plan, request, want)
+        outcome = choose(backend, plan, request, want).run(plan, request, want)
         outcome.status = _either(outcome.status, faults, request)
         if not isinstance(outcome.status, np.ndarray):
-            outcome.token = device.evaluated_with(outcome.token, outcome.status)
+            outcome.token = tracing.evaluated_with(outcome.token, outcome.status)
         return outcome
 
-    def choice(self, backend: str, request: Request) -> backends.Choice:
+    def choice(self, backend: str, request: Request) -> Choice:
         """The back end of the draw, unless a plan before a hook has to go by readback."""
-        last = backends.choice(backend, self.plans[-1], request, Want())
-        earlier = (backends.choice(backend, plan, request, _SCORES) for plan in self.plans[:-1])
+        last = choice(backend, self.plans[-1:], request, Want())
+        earlier = (choice(backend, [plan], request, _SCORES) for plan in self.plans[:-1])
         return next((choice for choice in earlier if choice.name == "cpu" != last.name), last)
 
 
@@ -91,7 +90,7 @@ def _scores_after(backend: str, plan: Plan, request: Request) -> tuple[Array, An
     """What a hook sees after a plan: tempered float32 scores, -inf where cut. Also the status."""
     if request.seed is None:  # nothing is drawn here, so leave the global generator alone
         request = dataclasses.replace(request, seed=0)
-    return backends.choose(backend, plan, request, _SCORES).scores_after(plan, request)
+    return choose(backend, plan, request, _SCORES).scores_after(plan, request)
 
 
 def _either(status: Any, earlier: Any, request: Request) -> Any:
@@ -102,7 +101,7 @@ def _either(status: Any, earlier: Any, request: Request) -> Any:
         return np.asarray(status | to_numpy(earlier))
     if isinstance(earlier, np.ndarray):
         earlier = request.framework.from_numpy(earlier, request.scores)
-    return device.either_flags(status, earlier)
+    return tracing.either_flags(status, earlier)
 
 
 def apply_hook(hook: Hook, tokens: Any, scores: Array) -> Any:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokensampler.backends.arrays import Array, to_numpy
-from tokensampler.backends.metal import device
+from tokensampler.arrays import Array, to_numpy, tracing
 from tokensampler.plan import Status
 
 POLICIES = ("warn", "raise", "ignore")
@@ -45,12 +44,14 @@ class _Backlog(threading.local):
     def exchange(self, status: Array, receipt: Array) -> list[Any]:
         """Takes a new status, and gives the earlier ones that are ready."""
         building, finished = self.building, []
-        if building and any(device.is_scheduled(building[end][1]) for end in (0, -1)):
+        if building and any(tracing.is_scheduled(building[end][1]) for end in (0, -1)):
             finished, self.running = list(self.running), building.copy()
             building.clear()
         building.append((status, receipt))
         # An evaluation that failed may have reached a receipt and not its status.
-        return [to_numpy(pair[0]) for pair in finished if all(map(device.is_scheduled, pair[::-1]))]
+        return [
+            to_numpy(pair[0]) for pair in finished if all(map(tracing.is_scheduled, pair[::-1]))
+        ]
 
 
 class Watch:
@@ -69,7 +70,7 @@ class Watch:
         """`status` is NumPy, or the lazy one of the draw just made, which only "raise" awaits."""
         lazy = not isinstance(status, np.ndarray | np.generic)
         if self.policy == "raise":
-            if lazy and device.is_placeholder(status):
+            if lazy and tracing.is_placeholder(status):
                 raise ValueError(
                     'on_invalid="raise" reads each status back, which cannot be done under '
                     'mx.compile or mx.vmap: use "ignore" there, and return draw(...).status'
@@ -82,7 +83,7 @@ class Watch:
         elif not lazy:
             if np.count_nonzero(status):
                 self._warn(_describe(status))
-        elif (receipt := device.receipt()) is not None:
+        elif (receipt := tracing.receipt()) is not None:
             earlier = next(filter(np.count_nonzero, self._backlog.exchange(status, receipt)), None)
             if earlier is not None:
                 self._backlog = _Backlog()

@@ -1,0 +1,1 @@
+"""What runs a chain on rows of scores, for `Sampler` and `Generation` alike."""

@@ -1,0 +1,1 @@
+"""The chains that keywords and generation configs stand for."""

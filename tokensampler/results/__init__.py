@@ -1,0 +1,1 @@
+"""What the methods of a sampler return, and how it prints."""
