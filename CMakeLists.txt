@@ -42,4 +42,4 @@ if(ARCHITECTURE MATCHES "^(x86_64|AMD64|amd64)$")
   target_link_libraries(_core PRIVATE avx2)
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION tokensampler/backends/cpu)
+install(TARGETS _core LIBRARY DESTINATION tokensampler)

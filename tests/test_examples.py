@@ -16,7 +16,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 LOADS_A_MODEL = re.compile(r"from_pretrained\(|\bload\(|pipeline\(|SmolLM2")
-LACKS_AN_EXTRA = re.compile(r"No module named '(mlx|mlx_lm|torch|transformers|openai|llguidance)'")
+EXTRAS = "mlx|mlx_lm|torch|transformers|openai|llguidance|trl|lm_eval|datasets|accelerate"
+LACKS_AN_EXTRA = re.compile(f"No module named '({EXTRAS})'")
 
 
 def blocks_as_script(page):

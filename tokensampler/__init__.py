@@ -1,9 +1,12 @@
 """Exact, reproducible and fast token sampling for LLM generation loops."""
 
 from tokensampler import aliases  # noqa: F401
+from tokensampler.arrays import fresh_seed
 from tokensampler.backends.cpu import get_num_threads, set_num_threads
 from tokensampler.cdf import categorical, categorical_search, fixed_point_cdf
+from tokensampler.engine.choice import Choice
 from tokensampler.engine.invalid import InvalidScoresError, InvalidScoresWarning
+from tokensampler.generation import Generation, step
 from tokensampler.plan import Status
 from tokensampler.results.draw import Draw
 from tokensampler.results.explanation import Explanation
@@ -13,6 +16,7 @@ from tokensampler.stages import (
     XTC,
     AdaptiveP,
     AllowedTokens,
+    BannedSequences,
     BannedTokens,
     DynamicTemperature,
     Epsilon,
@@ -20,16 +24,21 @@ from tokensampler.stages import (
     FrequencyPenalty,
     LogitBias,
     MinP,
+    MinTokens,
     Mirostat,
+    NoRepeatNGram,
     PresencePenalty,
     RepetitionPenalty,
     Temperature,
+    ThinkingBudget,
     TopH,
     TopK,
     TopNSigma,
     TopP,
     Typical,
 )
+from tokensampler.stages.base import Stage
+from tokensampler.typing import Hook
 
 __version__ = "0.1.0"
 
@@ -38,23 +47,31 @@ __all__ = [
     "XTC",
     "AdaptiveP",
     "AllowedTokens",
+    "BannedSequences",
     "BannedTokens",
+    "Choice",
     "Draw",
     "DynamicTemperature",
     "Epsilon",
     "Eta",
     "Explanation",
     "FrequencyPenalty",
+    "Generation",
+    "Hook",
     "InvalidScoresError",
     "InvalidScoresWarning",
     "LogitBias",
     "MinP",
+    "MinTokens",
     "Mirostat",
+    "NoRepeatNGram",
     "PresencePenalty",
     "RepetitionPenalty",
     "Sampler",
+    "Stage",
     "Status",
     "Temperature",
+    "ThinkingBudget",
     "TopH",
     "TopK",
     "TopNSigma",
@@ -63,6 +80,8 @@ __all__ = [
     "categorical",
     "categorical_search",
     "fixed_point_cdf",
+    "fresh_seed",
     "get_num_threads",
     "set_num_threads",
+    "step",
 ]

@@ -1,40 +1,21 @@
 """What a back end is given and what it gives back: a chain and a batch, reduced to numbers."""
 
 import enum
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.operations import Kind
+from tokensampler.operations import Op as Op
+
 VOCABULARY_LIMIT = 1 << 24  # exclusive: so many weights of 2^40 would overflow 64 bits
 SETTINGS_PER_STEP = 5
-
-
-class Op(enum.IntEnum):
-    """The kinds of step, each with its settings in order. core/job.h has the same numbers."""
-
-    VOCAB_SIZE = 0  # size; only ever the first step
-    BIAS = 1  # (ids and values; a value of -inf bans)
-    ALLOW = 2  # (ids)
-    REPETITION_PENALTY = 3  # penalty, window
-    PRESENCE_PENALTY = 4  # penalty, window
-    FREQUENCY_PENALTY = 5  # penalty, window
-    DRY = 6  # multiplier, base, allowed length, window (ids: breakers, each ended by -1)
-    TEMPERATURE = 7  # temperature
-    DYNAMIC_TEMPERATURE = 8  # low, high, exponent
-    TOP_K = 9  # k, keep ties
-    TOP_P = 10  # p, fewest kept, keep ties
-    MIN_P = 11  # p, fewest kept
-    TYPICAL = 12  # p, fewest kept, keep ties
-    EPSILON = 13  # epsilon, fewest kept
-    ETA = 14  # epsilon, fewest kept
-    TOP_H = 15  # h
-    TOP_N_SIGMA = 16  # n
-    XTC = 17  # probability, threshold, fewest kept, keep ties, coin number (ids: spared)
-    MIROSTAT = 18  # tau, eta
-    ADAPTIVE_P = 19  # target, decay
+UNLIMITED = 2.0**53  # a count that no row or history reaches
 
 
 class Status(enum.IntFlag):
@@ -55,11 +36,33 @@ class Step(NamedTuple):
     values: tuple[float, ...] = ()
 
 
+def sequences_in(ids: tuple[int, ...]) -> list[list[int]]:
+    """The sequences in a step's ids, each of which is ended by -1."""
+    ends = [-1] + [i for i, token in enumerate(ids) if token < 0]
+    return [list(ids[start + 1 : end]) for start, end in pairwise(ends)]
+
+
+def _reach(step: Step) -> float:
+    if step.op.reach == "window":
+        return float(np.max(step.settings[step.op.settings.index("window")]))
+    if step.op.reach == "sequence":
+        return max(map(len, sequences_in(step.ids)), default=1) - 1
+    return UNLIMITED if step.op.reach else 0
+
+
 class Plan:
-    """Steps that a back end runs in one go. `settings` is float64 [*rows, steps, 5]."""
+    """Steps that a back end runs in one go.
+
+    Attributes:
+        settings: float64 [*shape, steps, 5], where `shape` is that of the per-row settings.
+        reach: no step looks at more of the last tokens of the history than these.
+    """
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = tuple(steps)
+        self.needs_history = any(step.op.reach for step in self.steps)
+        self.has_memory = any(step.op.kind == Kind.MEMORY for step in self.steps)
+        self.reach = int(max(map(_reach, self.steps), default=0))
         columns = {
             (i, j): np.asarray(setting, np.float64)
             for i, step in enumerate(self.steps)
@@ -77,6 +80,13 @@ class Plan:
         for (i, j), column in columns.items():
             self.settings.T[j, i] = column.T
 
+    def steps_with(self, settings: list[list[float]]) -> list[Step]:
+        """The steps as one row has them, given its entry of `settings`."""
+        return [
+            step._replace(settings=tuple(values[: len(step.settings)]))
+            for step, values in zip(self.steps, settings, strict=True)
+        ]
+
 
 @dataclass(slots=True)
 class Want:
@@ -86,6 +96,8 @@ class Want:
     top: int = 0  # Outcome.top_ids and .top_weights, this many a row
     weights: bool = False  # Outcome.weights
     scores: bool = False  # Outcome.scores and .temperature
+    surprise: bool = False  # Outcome.surprise
+    spread: bool = False  # Outcome.entropy and .kept
 
 
 @dataclass(slots=True)
@@ -102,9 +114,21 @@ class Batch:
     history: NDArray[np.int64] | None = None  # [m, length]; negative ids are padding
     mask: NDArray[np.int32] | None = None  # [m, words]: one bit for each allowed id
     state: NDArray[np.float64] | None = None  # [m]; None at the start of a sequence
+    generated: NDArray[np.uint64] | None = None  # [m]: tokens after the prompt; None: the position
+    given: NDArray[np.int64] | None = None  # [m]: a token to report on and learn from, not drawn
+
+    def row(self, number: int) -> "Batch":
+        """One of the rows, as a batch of its own."""
+        shape = self.scores.shape[:-1]
+        tables: list[Any] = []
+        for field in fields(self)[1:]:
+            table = getattr(self, field.name)
+            first = 0 if table is None else number * len(table) // math.prod(shape)
+            tables.append(None if table is None else table[first : first + 1])
+        return Batch(self.scores[np.unravel_index(number, shape) if shape else ()], *tables)
 
 
-@dataclass(slots=True)
+@dataclass
 class Outcome:
     """Arrays with the leading shape of the scores. What was not wanted is None."""
 
@@ -119,13 +143,16 @@ class Outcome:
     weights: Any = None  # uint64 [..., V]
     scores: Any = None  # float32 [..., V]: edited, untempered, and -inf where cut
     temperature: Any = None  # float64: what those scores are still to be divided by
+    surprise: Any = None  # float64: the token's, in bits, from its score, so finite at weight 0
+    entropy: Any = None  # float64, in bits
+    kept: Any = None  # int64: how many tokens survived
 
     @classmethod
     def blank(cls, plan: Plan, shape: tuple[int, ...], want: Want) -> "Outcome":
         """An outcome for scores of this shape, with padding in place and the rest to be filled."""
         rows = shape[:-1]
         outcome = cls(np.empty(rows, np.int64), np.empty(rows, np.uint8))
-        if plan.steps and plan.steps[-1].op >= Op.MIROSTAT:
+        if plan.has_memory:
             outcome.state = np.empty(rows)
         if want.mass:
             outcome.mass = np.empty(rows, np.uint64)
@@ -139,6 +166,10 @@ class Outcome:
         if want.scores:
             outcome.scores = np.full(shape, -np.inf, np.float32)
             outcome.temperature = np.empty(rows)
+        if want.surprise:
+            outcome.surprise = np.empty(rows)
+        if want.spread:
+            outcome.entropy, outcome.kept = np.empty(rows), np.empty(rows, np.int64)
         return outcome
 
     def tempered_scores(self) -> NDArray[np.float32]:

@@ -1,37 +1,43 @@
 """The sampler: scores in, token out."""
 
+import copy
+import dataclasses
 import functools
 import math
-import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler import positioned
-from tokensampler.arrays import Array, check_shape, dtype_name, framework_of
-from tokensampler.backends.cpu import Counter
-from tokensampler.backends.request import Request, key_part
-from tokensampler.engine.chain import Chain, Hook
-from tokensampler.engine.choice import Choice, check_name
+from tokensampler import _core
+from tokensampler.arrays import Array, dtype_name, tokens_like
+from tokensampler.backends.request import Request, key_part, one_key
+from tokensampler.engine.chain import Chain
+from tokensampler.engine.choice import Choice
+from tokensampler.engine.engine import Engine, new_request
 from tokensampler.engine.explain import explain
 from tokensampler.engine.invalid import Watch
-from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.engine.locks import Lock
+from tokensampler.engine.prompts import PromptCounts, prompt_seed
+from tokensampler.generation import Generation
+from tokensampler.plan import Outcome, Want
 from tokensampler.presets.generation_config import read_settings, stages_from_config
 from tokensampler.presets.keywords import KEYWORDS, stages_from_keywords
-from tokensampler.results.draw import Draw, make_draw
+from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
-from tokensampler.shortcut import make_shortcut
+from tokensampler.stages import Temperature
 from tokensampler.stages.base import Stage
-from tokensampler.stages.settings import Rule, Setting
+from tokensampler.stages.settings import COUNT, prompt_ids
+from tokensampler.typing import ArrayT, Constraint, Hook, Ids, Key, Mask, Setting, Tokenizer
 
-_TOKEN_ONLY = Want()
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
+
 _OPTIONS = ("seed", "vocab_size", "backend", "on_invalid")
 _FIXED = frozenset((*KEYWORDS, *_OPTIONS, "order", "stages"))
-_LOGPROBS = Rule(
-    "a whole number from 0 to 2^24 - 1", lambda n: 0 <= n < VOCABULARY_LIMIT, None, True
-)
+_USE_THE_PAIR = "pass **tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
 
 
 class Sampler:
@@ -68,41 +74,47 @@ class Sampler:
         presence_penalty: Setting = None,
         frequency_penalty: Setting = None,
         penalty_window: Setting = None,
-        logit_bias: Mapping[int, float] | None = None,
+        logit_bias: Mapping[int, float] | Mapping[str, float] | None = None,
         banned_tokens: Collection[int] | None = None,
         allowed_tokens: Collection[int] | None = None,
+        banned_sequences: Collection[Sequence[int]] | None = None,
+        no_repeat_ngram_size: Setting = None,
+        min_tokens: Setting = None,
+        end_tokens: Collection[int] | None = None,
+        penalize_prompt: bool | None = None,
         order: str = "transformers",
         stages: Iterable[Stage | Hook] | None = None,
-        seed: Any = None,
+        seed: Key | None = None,
         vocab_size: Setting = None,
         backend: str = "auto",
         on_invalid: str = "warn",
     ) -> None:
-        keywords = dict(locals())
-        for name in "self", "order", "stages", *_OPTIONS:
-            del keywords[name]
-        given = [name for name, value in keywords.items() if value is not None]
+        given = {k: _plain(v) for k, v in locals().items() if k in KEYWORDS and v is not None}
+        self._keywords = given | {"order": order} if stages is None else None
         if stages is None:
-            stages = stages_from_keywords(order, keywords)
+            stages = stages_from_keywords(order, given)
         elif given or order != "transformers":
             raise ValueError(
                 f"stages= is the whole chain in its order, so {', '.join(given) or 'order'} "
                 "cannot be given with it"
             )
         self._chain = Chain(stages, vocab_size)
-        check_name(backend)
+        self._engine = Engine(self._chain, backend, Watch(on_invalid))
         self._seed = None if seed is None else key_part("seed", seed).tolist()
         if isinstance(self._seed, list) and np.size(self._seed) == 0:
             raise ValueError("seed must have a value for each row, but is empty")
-        self._shortcut = make_shortcut(self._chain, backend, self._seed)
-        self._backend = backend
-        self._watch = Watch(on_invalid)
-        self._counter = Counter()
-        self._lock = threading.RLock()  # keeps the state in step with the counter
+        self._position = _core.Position()
+        self._lock = Lock()  # keeps the state in step with the position
         self._state: NDArray[np.float64] | None = None
+        self._prompts = PromptCounts()
 
     @classmethod
-    def from_generation_config(cls, config: Any, /, **overrides: Any) -> "Sampler":
+    def from_generation_config(
+        cls,
+        config: "GenerationConfig | Mapping[str, object] | str | PathLike[str]",
+        /,
+        **overrides: object,
+    ) -> "Sampler":
         """The sampler that transformers' generate() would be with this config.
 
         As there, it is greedy unless `do_sample` is true, and `top_k` defaults to 50. A setting
@@ -113,13 +125,15 @@ class Sampler:
             overrides: settings of the config, with None for off, or keywords of Sampler.
         """
         saved = read_settings(config)
-        options = {name: overrides.pop(name) for name in _OPTIONS if name in overrides}
+        options: dict[str, Any] = {
+            name: overrides.pop(name) for name in _OPTIONS if name in overrides
+        }
         options.setdefault("seed", saved.get("seed"))
         return cls(stages=stages_from_config(saved, overrides), **options)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED:  # it would be stored, and never read
-            raise AttributeError(f"a Sampler's {name} cannot be changed: make another sampler")
+            raise AttributeError(f"a Sampler's {name} cannot be changed: use replace()")
         super().__setattr__(name, value)
 
     @property
@@ -128,56 +142,145 @@ class Sampler:
         return self._chain.stages
 
     @property
-    def seed(self) -> Any:
+    def seed(self) -> int | list[Any] | None:
         """An integer, a list with one for each row, or None."""
-        return np.array(self._seed, np.uint64).tolist() if self._seed else self._seed
+        return copy.deepcopy(self._seed)
 
     @property
     def position(self) -> int:
         """The position of the next call."""
-        return int(self._counter.next)
+        return self._position.next
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether a stage or a hook reads the tokens so far."""
+        return bool(self._chain.reads_history or self._chain.hooks)
 
     def __call__(
-        self, scores: Array, *, tokens: Any = None, mask: Any = None, last: bool = False
-    ) -> Array:
+        self,
+        scores: ArrayT,
+        *,
+        tokens: Ids | None = None,
+        mask: Mask | None = None,
+        last: bool = False,
+    ) -> ArrayT:
         """The tokens [...] for scores [..., V] at the next position. See `draw`.
 
         A call that raises does not use up its position.
         """
+        if last:
+            scores = _last_position(scores)
         if self._chain.memory:
-            with self._lock:  # each draw needs the state of the one before
-                token, self._state = self._call(scores, self.position, tokens, mask, last)
-                self._counter.take()
-            return token
-        position = self._counter.take()
+            return self._call_with_memory(scores, tokens, mask)
+        seed, count = self._seed, self._position.take()
         try:
-            if self._shortcut and tokens is None and mask is None and not last:
-                token = self._shortcut(scores, position, self._watch)
-                if token is not None:
-                    return token
-            return self._call(scores, position, tokens, mask, last)[0]
+            # An unseeded call draws at position 0, so that reseeding the framework repeats it.
+            position = 0 if seed is None else count
+            outcome = self._engine.run(scores, seed, None, position, count, tokens, mask, None)
         except BaseException:
-            self._counter.give_back(position)
+            self._position.give_back(count)
             raise
+        return tokens_like(outcome.token, scores)
 
     def reset(self) -> None:
-        """Start over: the next call is position 0, and stages forget what they learned."""
+        """Start over: the next call is position 0, and memory and prompts seen are forgotten."""
         with self._lock:
-            self._counter.next, self._state = 0, None
+            self._position.next, self._state, self._prompts = 0, None, PromptCounts()
+
+    def start(
+        self,
+        prompt: Ids | None = None,
+        *,
+        seed: int | None = None,
+        stream: int | None = None,
+        generated: Ids | None = None,
+        grammar: Constraint | None = None,
+        by_prompt: bool = False,
+    ) -> Generation:
+        """Begin one request of a generation loop. The sampler's own position does not move.
+
+        Args:
+            prompt: the ids before the first token, for penalties and hooks to see.
+            seed: replaces the sampler's. With neither, the first step takes one.
+            stream: 0 by default. Generations of one seed are independent if their streams differ.
+            generated: the tokens that an earlier run wrote, to go on after them.
+            grammar: a `tokensampler.grammar.Grammar` that the text has to follow.
+            by_prompt: mix the prompt's ids into the seed, and by default take as the stream the
+                number of times that this sampler has started that prompt in this way.
+        """
+        ids, written = prompt_ids(prompt) or (), prompt_ids(generated, "generated")
+        if written and self._chain.memory:
+            raise ValueError(
+                f"{self._chain.memory} learns from the scores of each step, so it cannot resume "
+                "from generated= alone: pickle or fork the Generation instead"
+            )
+        if any(math.prod(plan.shape) > 1 for plan in self._chain.plans):
+            raise ValueError(
+                "a generation is one row, but this sampler has settings for several: "
+                "sampler.split(rows) gives a sampler for each"
+            )
+        if grammar is not None and not callable(getattr(grammar, "matcher", None)):
+            raise TypeError(f"grammar must be a Grammar, but is {grammar!r:.60}")
+        own_seed = self._seed if seed is None else seed
+        seed = None if own_seed is None else one_key("seed", own_seed)
+        own_stream = 0 if stream is None else one_key("stream", stream)
+        if by_prompt:
+            if seed is None:
+                raise ValueError("by_prompt makes runs repeat, so it needs a seed, but has none")
+            seed = prompt_seed(seed, ids)
+            own_stream = self._prompts.take(seed) if stream is None else own_stream
+        generation = Generation(self, self._engine, ids, seed, own_stream, grammar)
+        if written:
+            generation.append(written)
+        return generation
+
+    def replace(self, **arguments: object) -> "Sampler":
+        """A sampler at position 0, with these arguments of the constructor changed.
+
+        It shares this one's single warning about bad rows, and its count of prompts.
+        """
+        kept = self._arguments()
+        if self._keywords is not None and "stages" not in arguments:
+            kept |= {"stages": None, **self._keywords}
+        kept.update(arguments)
+        other = Sampler(**kept)
+        if other._engine.watch.policy == self._engine.watch.policy:
+            other._engine = other._engine.with_parts(watch=self._engine.watch)
+        other._prompts = self._prompts
+        return other
+
+    def split(self, rows: int) -> list["Sampler"]:
+        """A sampler for each of so many rows, with that row's value of each setting and seed."""
+        rows = COUNT.check("rows", rows) if rows else 0
+        seeds = self._seed if isinstance(self._seed, list) else None
+        if seeds is not None and np.shape(seeds) != (rows,):
+            raise ValueError(f"seed must hold one seed for each of {rows} rows, but is {seeds}")
+        if seeds is None and not any(plan.shape for plan in self._chain.plans):
+            return [self] * rows
+        return [
+            self.replace(
+                stages=[_stage_for_row(stage, row, rows) for stage in self.stages],
+                vocab_size=_for_row("vocab_size", self._chain.vocab_size, row, rows),
+                seed=self._seed if seeds is None else seeds[row],
+            )
+            for row in range(rows)
+        ]
 
     def draw(
         self,
-        scores: Array,
+        scores: ArrayT,
         *,
-        position: Any = 0,
-        seed: Any = None,
-        stream: Any = None,
-        tokens: Any = None,
-        mask: Any = None,
-        state: Any = None,
+        position: Key = 0,
+        seed: Key | None = None,
+        stream: Key | None = None,
+        tokens: Ids | None = None,
+        mask: Mask | None = None,
+        state: NDArray[np.float64] | None = None,
         last: bool = False,
         logprobs: int | None = None,
-    ) -> Draw:
+        probs: bool = False,
+        model_logprob: bool = False,
+    ) -> Draw[ArrayT]:
         """Draw at a given position, leaving the sampler as it is.
 
         Args:
@@ -185,58 +288,65 @@ class Sampler:
             position, seed, stream: integers, or arrays that broadcast against the leading shape.
                 `seed` replaces the sampler's. Without `stream`, the rows that seed and position
                 do not tell apart get streams 0, 1, 2, ...
-            tokens: the history, [length] for all rows or [rows, length].
+            tokens: the history, [length] for all rows or [rows, length]. Its last `position`
+                ids count as generated, and the rest as the prompt.
             mask: an int32 grammar bitmask [rows, ceil(V / 32)].
             state: for a chain with memory, the `.state` of the draw at the position before.
             last: of scores [..., T, V] of rank 3 or more, take only the last position.
             logprobs: also report the token's log-probability, and this many of the best tokens.
+            probs: also report what `probs` would.
+            model_logprob: also report the token's log-probability under the plain softmax.
         """
-        want = _TOKEN_ONLY
+        if last:
+            scores = _last_position(scores)
+        if state is None and self._chain.memory:
+            self._check_first(position)
+        want = None if logprobs is None and not probs else want_for(logprobs, probs, scores)
         seed = self._seed if seed is None else seed
-        request = _request(scores, last, seed, stream, position, tokens, mask, state)
-        if logprobs is not None:
-            logprobs = _LOGPROBS.check("logprobs", logprobs)
-            if not isinstance(logprobs, int):
-                raise TypeError(f"logprobs must be one number for all rows, but is {logprobs}")
-            want = Want(mass=True, top=min(logprobs, scores.shape[-1]))
-        return make_draw(self._run(request, want), request, logprobs)
+        outcome = self._engine.run(scores, seed, stream, position, None, tokens, mask, state, want)
+        draw = make_draw(outcome, scores, logprobs)
+        if model_logprob:
+            draw.model_logprob = self._engine.model_logprob(scores, outcome.token)
+        return draw
 
     def probs(
         self,
-        scores: Array,
+        scores: ArrayT,
         *,
-        position: Any = 0,
-        seed: Any = None,
-        stream: Any = None,
-        tokens: Any = None,
-        mask: Any = None,
-        state: Any = None,
+        position: Key = 0,
+        seed: Key | None = None,
+        stream: Key | None = None,
+        tokens: Ids | None = None,
+        mask: Mask | None = None,
+        state: NDArray[np.float64] | None = None,
         last: bool = False,
     ) -> NDArray[np.float64]:
         """The exact distribution that `draw` samples with these arguments: float64 [..., V].
 
-        Only XTC's coin makes it depend on position, seed and stream.
+        Only XTC's coin makes it depend on the seed and the stream.
         """
-        seed = self._seed if seed is None else seed
-        if seed is None and not self._chain.has_coins:
+        if seed is None and self._seed is None and not self._chain.has_coins:
             seed = 0  # leave the global generator alone
-        request = _request(scores, last, seed, stream, position, tokens, mask, state)
-        outcome = self._run(request, Want(mass=True, weights=True))
-        return np.asarray(outcome.weights / outcome.mass[..., None])
+        draw = self.draw(
+            scores, position=position, seed=seed, stream=stream, tokens=tokens, mask=mask,
+            state=state, last=last, probs=True,
+        )  # fmt: skip
+        assert draw.probs is not None
+        return draw.probs
 
     def explain(
         self,
-        scores: Array,
+        scores: ArrayT,
         *,
-        position: Any = 0,
-        seed: Any = None,
-        stream: Any = None,
-        tokens: Any = None,
-        mask: Any = None,
-        state: Any = None,
+        position: Key = 0,
+        seed: Key | None = None,
+        stream: Key | None = None,
+        tokens: Ids | None = None,
+        mask: Mask | None = None,
+        state: NDArray[np.float64] | None = None,
         last: bool = False,
         row: int | None = None,
-        tokenizer: Any = None,
+        tokenizer: Tokenizer | None = None,
         top: int = 8,
     ) -> Explanation:
         """What each stage does in `draw` with these arguments. Print it, or show it in a notebook.
@@ -246,67 +356,81 @@ class Sampler:
             tokenizer: anything with `decode([id])`, to show each token's text.
             top: how many candidates to show from before the chain, and from after it.
         """
-        seed = self._seed if seed is None else seed
-        request = _request(scores, last, seed, stream, position, tokens, mask, state)
-        self._check_state(request)
-        backend = "reference" if self._backend == "reference" else "cpu"
-        return explain(self._chain, backend, request, row, tokenizer, top)
+        scores, seed = (
+            _last_position(scores) if last else scores,
+            self._seed if seed is None else seed,
+        )
+        request = new_request(scores, seed, stream, position, tokens, mask, state)
+        if state is None and self._chain.memory:
+            self._check_first(position)
+        return explain(self._engine, request, row, tokenizer, top)
 
     def sample_target(
-        self, logprobs: Array, *, row_ids: Sequence[int], positions: Sequence[int]
-    ) -> Array:
+        self, logprobs: ArrayT, *, row_ids: Sequence[int], positions: Sequence[int]
+    ) -> ArrayT:
         """mlx-vlm's hook: the tokens for [rows, V], each drawn at its position in stream row_id."""
-        return positioned.sample_target(self, logprobs, row_ids, positions)
+        shape = tuple(new_request(logprobs).scores.shape)
+        if len(shape) != 2 or not shape[0] == len(row_ids) == len(positions):
+            raise ValueError(
+                "row_ids and positions must each have one entry for each row of scores [rows, V], "
+                f"but have {len(row_ids)} and {len(positions)} for scores of shape {shape}"
+            )
+        if stage := self._chain.memory or self._chain.reads_history:
+            raise ValueError(
+                f"{stage} follows one sequence, which sample_target cannot do: {_USE_THE_PAIR}"
+            )
+        if isinstance(self._seed, list):
+            raise ValueError(
+                f"seed must be one integer, since mlx-vlm's rows come and go, but is {self._seed}"
+            )
+        # A batch can give all its rows the id 0. Unseeded rows must be independent even so.
+        stream, position = (None, 0) if self._seed is None else (row_ids, positions)
+        generated = positions if self._seed is None else None
+        inputs = self._seed, stream, position, generated, None, None, None
+        outcome = self._engine.run(logprobs, *inputs)
+        return tokens_like(outcome.token, logprobs)
 
     def sample_proposal(
-        self, logprobs: Array, *, row_ids: Sequence[int], positions: Sequence[int]
-    ) -> Array:
+        self, logprobs: ArrayT, *, row_ids: Sequence[int], positions: Sequence[int]
+    ) -> ArrayT:
         """mlx-vlm's hook: a column of each row of a drafter's candidates, at our temperature."""
-        return positioned.sample_target(self._proposer, logprobs, row_ids, positions)
+        return self._proposer.sample_target(logprobs, row_ids=row_ids, positions=positions)
 
-    def backend_for(self, scores: Array) -> Choice:
+    def backend_for(self, scores: ArrayT) -> Choice:
         """Which back end a call on these scores would use, and why."""
-        request = _request(scores, False, self._seed)
-        return self._chain.choice(self._backend, request)
+        return self._chain.choice(self._engine.backend, new_request(scores, self._seed))
 
     @functools.cached_property
     def _proposer(self) -> "Sampler":
-        return positioned.proposer_for(self)
+        # The columns are a drafter's candidates and not token ids, so a ban or a bias would hit the
+        # wrong ones. Whatever is proposed, the text is that of sample_target.
+        stages = [stage for stage in self.stages if isinstance(stage, Temperature)]
+        return self.replace(stages=stages, vocab_size=None)
 
-    def _check_state(self, request: Request) -> None:
-        memory = self._chain.memory
-        if memory and request.state is None and key_part("position", request.position).any():
+    def _check_first(self, position: Key) -> None:
+        if key_part("position", position).any():
             raise ValueError(
-                f"{memory} has memory: after position 0, pass state=, which is the .state of the "
-                "draw at the position before"
+                f"{self._chain.memory} has memory: after position 0, pass state=, which is the "
+                ".state of the draw at the position before"
             )
 
-    def _check_rows(self, before: int, now: int) -> None:
-        if not before or now % before:
-            raise ValueError(
-                f"{self._chain.memory} has memory of {before} rows, but the scores have {now}: "
-                "call reset() before another generation, or in mlx-lm pass "
-                "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
-            )
-
-    def _call(
-        self, scores: Array, position: int, tokens: Any, mask: Any, last: bool
-    ) -> tuple[Array, Any]:
-        """A call's tokens and the state after it."""
-        # An unseeded call draws at position 0, so that reseeding the framework repeats its tokens.
-        counts = self._seed is not None
-        inputs = self._seed, None, position * counts, tokens, mask, self._state, counts
-        request = _request(scores, last, *inputs)
-        if self._state is not None:
-            self._check_rows(self._state.size, math.prod(request.scores.shape[:-1]))
-        outcome = self._chain.run(self._backend, request, _TOKEN_ONLY)
-        self._watch.see(outcome.status)
-        return request.framework.tokens(outcome.token, request.scores), outcome.state
+    def _call_with_memory(self, scores: ArrayT, tokens: Ids | None, mask: Array) -> ArrayT:
+        with self._lock:  # each draw needs the state of the one before
+            seed, count, state = self._seed, self.position, self._state
+            rows = math.prod(new_request(scores).scores.shape[:-1])
+            if state is not None and (not state.size or rows % state.size):
+                raise ValueError(
+                    f"{self._chain.memory} has memory of {state.size} rows, but the scores have "
+                    f"{rows}: call reset() before another generation, or in mlx-lm {_USE_THE_PAIR}"
+                )
+            position = 0 if seed is None else count
+            outcome = self._engine.run(scores, seed, None, position, count, tokens, mask, state)
+            self._state, self._position.next = outcome.state, count + 1
+        return tokens_like(outcome.token, scores)
 
     def _run(self, request: Request, want: Want) -> Outcome:
-        self._check_state(request)
-        outcome = self._chain.run(self._backend, request, want)
-        self._watch.see(outcome.status)
+        outcome = self._chain.run(self._engine.backend, request, want)
+        self._engine.watch.see(outcome.status)
         return outcome
 
     def _arguments(self) -> dict[str, Any]:
@@ -314,17 +438,11 @@ class Sampler:
         others = {
             "seed": (self._seed, None),
             "vocab_size": (self._chain.vocab_size, None),
-            "backend": (self._backend, "auto"),
-            "on_invalid": (self._watch.policy, "warn"),
+            "backend": (self._engine.backend, "auto"),
+            "on_invalid": (self._engine.watch.policy, "warn"),
         }
         changed = {name: value for name, (value, default) in others.items() if value != default}
         return {"stages": list(self.stages), **changed}
-
-    def _replace(self, **arguments: Any) -> "Sampler":
-        """A sampler with some arguments changed, which shares this one's single warning."""
-        other = Sampler(**{**self._arguments(), **arguments})
-        other._watch = self._watch
-        return other
 
     def __repr__(self) -> str:
         return f"Sampler({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
@@ -332,24 +450,53 @@ class Sampler:
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             state = None if self._state is None else self._state.tolist()
-            return {"arguments": self._arguments(), "position": self.position, "state": state}
+            saved = {"arguments": self._arguments(), "position": self.position, "state": state}
+        return saved | {"keywords": self._keywords, "prompts": dict(self._prompts.counts)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Sampler.__init__(self, **saved["arguments"])
-        self._counter.next = saved["position"]
+        self._position.next = saved["position"]
         self._state = None if saved["state"] is None else np.array(saved["state"], np.float64)
+        # The first format has neither of these.
+        self._keywords, self._prompts = saved.get("keywords"), PromptCounts(saved.get("prompts"))
 
 
-def _request(scores: Array, last: bool, *inputs: Any) -> Request:
-    framework = framework_of(scores)
-    check_shape(scores.shape)
-    if last:
-        if len(scores.shape) < 3 or scores.shape[-2] == 0:
-            raise ValueError(
-                "last=True takes the last position of scores [batch, positions, V], "
-                f"but their shape is {tuple(scores.shape)}"
-            )
-        if framework.name == "mlx" and dtype_name(scores) == "float64":
-            scores = framework.float32_copy(scores)  # a GPU cannot even slice float64
-        scores = scores[..., -1, :]
-    return Request(scores, framework, *inputs)
+def _plain(value: Any) -> Any:
+    """A copy of a keyword's value that holds no array, for `replace` to use again."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, set | frozenset):
+        return set(map(_plain, value))
+    return list(map(_plain, value)) if isinstance(value, list | Iterator | KeysView) else value
+
+
+def _for_row(name: str, setting: Any, row: int, rows: int) -> Any:
+    if not isinstance(setting, tuple):
+        return setting
+    if len(setting) not in (1, rows):
+        raise ValueError(f"{name} has settings for {len(setting)} rows, but there are {rows}")
+    return setting[row % len(setting)]
+
+
+def _stage_for_row(stage: Stage | Hook, row: int, rows: int) -> Stage | Hook:
+    if not isinstance(stage, Stage):
+        return stage
+    names = [field.name for field in dataclasses.fields(stage) if "rule" in field.metadata]
+    settings = {name: _for_row(repr(stage), getattr(stage, name), row, rows) for name in names}
+    return dataclasses.replace(stage, **settings) if settings else stage
+
+
+def _last_position(scores: Array) -> Array:
+    framework = new_request(scores).framework
+    if len(scores.shape) < 3 or scores.shape[-2] == 0:
+        raise ValueError(
+            "last=True takes the last position of scores [batch, positions, V], "
+            f"but their shape is {tuple(scores.shape)}"
+        )
+    if framework.name == "mlx" and dtype_name(scores) == "float64":
+        scores = framework.float32_copy(scores)  # a GPU cannot even slice float64
+    return scores[..., -1, :]

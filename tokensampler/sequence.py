@@ -5,10 +5,10 @@ from typing import Any
 
 from tokensampler.arrays import Array, framework_of
 from tokensampler.backends.request import key_part
-from tokensampler.engine.chain import Hook
 from tokensampler.results.draw import Draw
 from tokensampler.sampler import Sampler
 from tokensampler.stages.base import Stage
+from tokensampler.typing import Hook
 
 
 def require_sampler(sampler: object) -> None:
@@ -40,7 +40,7 @@ def sampler_for_row(sampler: Sampler, row: int, rows: int) -> Sampler:
 
     stages = tuple(map(narrowed_stage, sampler.stages))
     vocab_size = narrowed("vocab_size", sampler._chain.vocab_size)
-    return sampler._replace(stages=stages, vocab_size=vocab_size)
+    return sampler.replace(stages=stages, vocab_size=vocab_size)
 
 
 class SequenceSampler:
@@ -54,7 +54,7 @@ class SequenceSampler:
         require_sampler(sampler)
         stages = tuple(map(for_request, sampler.stages))
         renewed = any(new is not old for new, old in zip(stages, sampler.stages, strict=True))
-        self.sampler = sampler._replace(stages=stages) if renewed else sampler
+        self.sampler = sampler.replace(stages=stages) if renewed else sampler
         self.seed = sampler.seed if seed is None else key_part("seed", seed).tolist()
         self.stream = None if stream is None else key_part("stream", stream).tolist()
         self.reads_history = bool(sampler._chain.reads_history or sampler._chain.hooks)
@@ -72,7 +72,7 @@ class SequenceSampler:
         if state is not None:
             self._states[position + 1] = state
 
-    def draw(self, scores: Array, position: int, **others: Any) -> Draw:
+    def draw(self, scores: Array, position: int, **others: Any) -> Draw[Any]:
         """Draw at a position: 0, or any up to one past the last. `others` go to `Sampler.draw`."""
         draw = self.sampler.draw(scores, **self.arguments(scores, position), **others)
         self.remember(position, draw.state)

@@ -125,9 +125,15 @@ def _repeated(scores, inputs, draws):
     return repeated, {**inputs, **keys}
 
 
+def _depends_on_the_key(step):
+    """By its coin, or by the position, which says how many tokens have been generated."""
+    settings = dict(zip(step.op.settings, step.settings, strict=False))
+    return step.op in (Op.XTC, Op.MIN_TOKENS, Op.THINKING_BUDGET) or settings.get("spares_prompt")
+
+
 def _further_tokens(plan, scores, inputs, draws, outcome):
     repeated, inputs = _repeated(scores, inputs, draws)
-    if any(step.op == Op.XTC for step in plan.steps):  # then the weights depend on the key
+    if any(map(_depends_on_the_key, plan.steps)):
         return _run_reference(plan, repeated, inputs, TOKEN_ONLY).token
     tokens = np.empty(repeated.shape[:-1], np.int64)
     for index in np.ndindex(tokens.shape):

@@ -173,7 +173,7 @@ def test_the_watch_forces_nothing_and_holds_a_bounded_number():
     sampler = ts.Sampler()
     tokens = [sampler(lazy(BAD)) for _ in range(600)]
     assert not any(map(is_scheduled, tokens))
-    assert len(sampler._watch._backlog.building) <= 256
+    assert len(sampler._engine.watch._backlog.building) <= 256
     with pytest.warns(ts.InvalidScoresWarning):
         for _ in range(3):
             mx.eval(sampler(lazy(BAD)))

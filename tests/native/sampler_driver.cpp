@@ -1,5 +1,5 @@
 // The sampler's core as a program. Arrays come in the order of the fields of plan.Batch and
-// plan.Outcome, and then each step's op, ids and values.
+// plan.Outcome, and then each step's op and kind, ids and values.
 
 #include "core/job.h"
 #include "core/threads.h"
@@ -7,10 +7,18 @@
 
 using namespace tokensampler;
 
+// Fills a column with make(first item, how many) for each entry of a table, if there is one.
+template <class Item, class T, class Make>
+void fill(Column<T>& column, const Array& table, Make make) {
+  for (ptrdiff_t i = 0; table.item_size && i < table.shape[0]; ++i) {
+    const size_t width = table.count() / table.shape[0];
+    column.each.push_back(make(table.items<Item>() + i * width, width));
+  }
+}
+
 template <class T>
-Table<T> table(const Array& array) {
-  if (!array.item_size || !array.shape[0]) return {};
-  return {array.items<T>(), size_t(array.shape[0]), array.count() / array.shape[0]};
+void fill(Column<T>& column, const Array& table, size_t place = 0) {
+  fill<T>(column, table, [=](const T* entry, size_t) { return entry[place]; });
 }
 
 template <class T>
@@ -18,21 +26,49 @@ std::vector<T> vector(const Array& array) {
   return {array.items<T>(), array.items<T>() + array.count()};
 }
 
+Batch batch_of(const Array* a) {
+  Batch batch;
+  batch.scores = a[0].scores();
+  fill<double>(batch.settings, a[1], [](const double* entry, size_t) { return entry; });
+  fill(batch.seeds, a[2], 0), fill(batch.streams, a[2], 1), fill(batch.positions, a[2], 2);
+  fill<int64_t>(batch.pasts, a[3], [](int64_t* ids, size_t n) { return Past{nullptr, ids, n}; });
+  fill<int32_t>(batch.masks, a[4], [](int32_t* bits, size_t n) { return Bitmask{true, bits, n}; });
+  fill(batch.states, a[5]), fill(batch.generated, a[6]), fill(batch.given, a[7]);
+  if (!a[6].item_size) batch.generated = batch.positions;
+  return batch;
+}
+
+Outcome outcome_of(const Array* a) {
+  const size_t top = a[6].item_size ? a[6].shape.back() : 0;
+  return {a[0].items<int64_t>(),
+          a[1].items<uint8_t>(),
+          a[2].items<double>(),
+          a[3].items<uint64_t>(),
+          a[4].items<uint64_t>(),
+          a[5].items<int64_t>(),
+          top,
+          a[6].items<int64_t>(),
+          a[7].items<uint64_t>(),
+          a[8].items<uint64_t>(),
+          a[9].items<float>(),
+          a[10].items<double>(),
+          a[11].items<double>(),
+          a[12].items<double>(),
+          a[13].items<int64_t>()};
+}
+
 int main() {
+  constexpr size_t kBatchFields = 8, kOutcomeFields = 14;
   set_thread_limit(3);
   return serve([](const std::vector<Array>& a) {
-    std::vector<Step> steps;
-    for (size_t i = 17; i < a.size(); i += 3) {
-      steps.emplace_back(Op(*a[i].items<int32_t>()), vector<int32_t>(a[i + 1]),
-                         vector<double>(a[i + 2]));
+    Plan plan;
+    for (size_t i = kBatchFields + kOutcomeFields; i < a.size(); i += 3) {
+      const int32_t* const kind = a[i].items<int32_t>();
+      plan.steps.emplace_back(Op(kind[0]), Kind(kind[1]), vector<int32_t>(a[i + 1]),
+                              vector<double>(a[i + 2]));
     }
-    run({steps,
-         {a[0].scores(), table<double>(a[1]), table<uint64_t>(a[2]), table<int64_t>(a[3]),
-          table<int32_t>(a[4]), table<double>(a[5])},
-         {a[6].items<int64_t>(), a[7].items<uint8_t>(), a[8].items<double>(),
-          a[9].items<uint64_t>(), a[10].items<uint64_t>(), a[11].items<int64_t>(),
-          a[12].item_size ? size_t(a[12].shape.back()) : 0, a[12].items<int64_t>(),
-          a[13].items<uint64_t>(), a[14].items<uint64_t>(), a[15].items<float>(),
-          a[16].items<double>()}});
+    Job job = {batch_of(&a[0]), outcome_of(&a[kBatchFields])};
+    job.batch.plans.all = &plan;
+    run(job);
   });
 }

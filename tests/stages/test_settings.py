@@ -31,6 +31,12 @@ EVERY_STAGE = [
     ts.AllowedTokens(np.array([1, 2])),
     ts.Mirostat(3),
     ts.AdaptiveP(0.4),
+    ts.BannedSequences([[1, 2], [3]]),
+    ts.NoRepeatNGram(3, window=50),
+    ts.MinTokens(4, [0]),
+    ts.ThinkingBudget(9, start=[1], end=[2, 3]),
+    ts.RepetitionPenalty(1.1, penalize_prompt=False, normalized=True),
+    ts.XTC(0.5, end_tokens=[3]),
 ]
 BAD_KEYWORDS = {
     "temperature": [-1, NAN, INF, "0.7", True, [], [1, [1]]],
@@ -49,9 +55,14 @@ BAD_KEYWORDS = {
     "presence_penalty": [NAN],
     "frequency_penalty": [INF],
     "penalty_window": [-1, 2.5],
-    "logit_bias": [{"1": 1}, {-1: 1}, {1: NAN}, {1: INF}, {1: "1"}, [1], (1, 2)],
+    "logit_bias": [{"one": 1}, {"1": 1, 1: 2}, {-1: 1}, {1: NAN}, {1: INF}, {1: "1"}, [1], (1, 2)],
     "banned_tokens": [5, "the", [1.5], [-1], [1 << 24]],
     "allowed_tokens": [[], [True]],
+    "banned_sequences": [5, "the", [[]], [["a"]], [range(257)]],
+    "no_repeat_ngram_size": [-1, 1.5],
+    "min_tokens": [-1, 3],  # the second has no end tokens
+    "end_tokens": [2, [-1]],
+    "penalize_prompt": [0, "no"],
     "order": ["hf", None],
 }
 
@@ -109,6 +120,7 @@ def test_no_order_drops_a_keyword(order):
     others = {"order", "stages", "seed", "vocab_size", "backend", "on_invalid"}
     assert set(inspect.signature(ts.Sampler).parameters) - others == set(KEYWORDS)
     options = {"penalty_window", "xtc_threshold", "min_tokens_to_keep"}
+    options |= {"end_tokens", "penalize_prompt"}
     assert sorted(ORDERS[order].split()) == sorted(set(KEYWORDS) - options)
 
 

@@ -7,7 +7,7 @@ from tokensampler.backends.metal.gpu import METAL as METAL
 
 CPU = HostBackend(cpu.run)
 REFERENCE = HostBackend(reference.run)
-HOSTS: dict[str, Backend] = {"cpu": CPU, "reference": REFERENCE}
+HOSTS = {"cpu": CPU, "reference": REFERENCE}
 GPUS: dict[str, Gpu] = {"metal": METAL}
 
 __all__ = ["CPU", "GPUS", "HOSTS", "METAL", "REFERENCE", "Backend", "Gpu", "HostBackend"]

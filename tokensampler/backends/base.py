@@ -23,6 +23,9 @@ class Gpu(Backend, Protocol):
 
     framework: str  # the name of the framework whose arrays "auto" offers to it
 
+    def available(self) -> bool:
+        """Whether this machine has it."""
+
     def require(self) -> None:
         """Raise RuntimeError if this machine does not have it."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, Framework, find_framework, to_numpy
+from tokensampler.caller import warn
 from tokensampler.plan import Batch, Plan
 
 KEY_BITS = {"seed": 64, "stream": 32, "position": 64}
@@ -23,10 +24,17 @@ class Request:
     tokens: Any = None
     mask: Any = None
     state: Any = None
-    counted: bool = False  # the position comes from a counter, which mx.compile would freeze
+    generated: Any = None  # a count of the tokens after the prompt, kept in Python; None: position
+    given: Any = None  # as in `Batch`
+    host: NDArray[Any] | None = None  # the scores, if they have been read
+
+    @property
+    def counted(self) -> bool:
+        """Whether the position comes from a counter, which mx.compile would freeze."""
+        return self.generated is not None and self.seed is not None
 
     def to_batch(self, plan: Plan) -> Batch:
-        scores = self.framework.read(self.scores)
+        scores = self.framework.read(self.scores) if self.host is None else self.host
         rows = scores.shape[:-1]
         seed = self.framework.fresh_seed() if self.seed is None else self.seed
         batch = Batch(
@@ -41,6 +49,10 @@ class Request:
             refuse_flags(batch.mask, scores.shape[-1])
         if self.state is not None:
             batch.state = table("state", _state(self.state), rows, 0)
+        if self.generated is not None:
+            batch.generated = table("position", key_part("position", self.generated), rows, 0)
+        if self.given is not None:
+            batch.given = table("tokens", to_numpy(self.given).astype(np.int64), rows, 0)
         return batch
 
 
@@ -87,6 +99,14 @@ def key_part(name: str, value: Any) -> NDArray[np.uint64]:
     return array.astype(np.uint64)
 
 
+def one_key(name: str, value: object) -> int:
+    """The seed or stream of one request."""
+    part = key_part(name, value)
+    if part.ndim:
+        raise ValueError(f"{name} must be one integer for one request, but is {part.tolist()}")
+    return int(part)
+
+
 def check_spans(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> tuple[int, ...]:
     """The shape with as many axes as `rows`, against which it must broadcast as in NumPy."""
     padded = (1,) * (len(rows) - len(shape)) + shape
@@ -95,6 +115,12 @@ def check_spans(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> tup
         hint = f"; for one value a sequence, use shape ({rows[0]}, 1)" if len(rows) == 2 else ""
         raise ValueError(
             f"{name} has shape {shape}, which does not broadcast to the scores' {rows} rows{hint}"
+        )
+    if name != "position" and len(shape) == 1 < len(rows) and shape[0] == rows[0] == rows[-1] > 1:
+        warn(
+            f"{name} has shape {shape}, so it follows the last axis of the scores' {rows} rows, "
+            f"while settings follow the first: for one {name} a sequence, give it as "
+            f"[[1], [2]] and not as [1, 2], that is with shape ({rows[0]}, 1)"
         )
     return padded[extra:]
 
@@ -107,8 +133,6 @@ def default_streams(rows: tuple[int, ...], *spans: tuple[int, ...]) -> NDArray[n
 
 def keys(seed: Any, stream: Any, position: Any, rows: tuple[int, ...]) -> NDArray[np.uint64]:
     """[rows, 3]: each row's seed, stream and position."""
-    if stream is None and math.prod(rows) == 1 and _is_word(seed) and _is_word(position):
-        return np.array([(seed, 0, position)], np.uint64)  # a generation loop's usual call
     result = np.empty((*rows, 3), np.uint64)
     spans = []
     for column, name, value in (0, "seed", seed), (1, "stream", stream), (2, "position", position):

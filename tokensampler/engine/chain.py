@@ -1,21 +1,21 @@
 """A chain compiled to plans, with the user's hooks between them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from tokensampler.arrays import Array, find_framework, to_numpy, tracing
+from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
-from tokensampler.engine.choice import Choice, choice, choose
-from tokensampler.plan import Op, Outcome, Plan, Step, Want
+from tokensampler.engine.choice import Choice, choice
+from tokensampler.engine.text import Text
+from tokensampler.operations import Kind, Op
+from tokensampler.plan import UNLIMITED, Outcome, Plan, Step, Want
 from tokensampler.stages.base import Stage
-from tokensampler.stages.edits import HistoryStage
-from tokensampler.stages.memory import MemoryStage
-from tokensampler.stages.settings import COUNT, UNLIMITED, Setting
-
-Hook: TypeAlias = Callable[[Any, Any], Any]
+from tokensampler.stages.settings import COUNT
+from tokensampler.typing import Hook, Setting
 
 _VOCAB_SIZE = dataclasses.replace(COUNT, off=UNLIMITED)
 _SCORES = Want(scores=True)
@@ -29,9 +29,10 @@ class Chain:
             raise TypeError(f"stages must be a list of stages and hooks, but is {stages!r}")
         self.stages = tuple(stages)
         self.vocab_size = _VOCAB_SIZE.check("vocab_size", vocab_size)
-        self.reads_history = next((s for s in self.stages if isinstance(s, HistoryStage)), None)
-        self.memory = next((s for s in self.stages if isinstance(s, MemoryStage)), None)
-        if any(isinstance(stage, MemoryStage) for stage in self.stages[:-1]):
+        ours = [stage for stage in self.stages if isinstance(stage, Stage)]
+        self.reads_history = next((stage for stage in ours if stage._op.reach), None)
+        self.memory = next((stage for stage in ours if stage._op.kind == Kind.MEMORY), None)
+        if any(stage is self.memory for stage in self.stages[:-1] if self.memory):
             raise ValueError(f"{self.memory} learns from the draw, so it must be the last stage")
 
         # Every plan masks the padding, so that no hook can bring it back.
@@ -71,9 +72,11 @@ class Chain:
                 faults = _either(status, faults, request)
             else:
                 scores = request.framework.float32_copy(request.scores)
-            request = dataclasses.replace(request, scores=_call_hook(hook, scores, request))
+            scores = _call_hook(hook, scores, request)
+            request = dataclasses.replace(request, scores=scores, host=None)
         plan = self.plans[-1]
-        outcome = choose(backend, plan, request, want).run(plan, request, want)
+        runner, request = _choose(backend, plan, request, want)
+        outcome = runner.run(plan, request, want)
         outcome.status = _either(outcome.status, faults, request)
         if not isinstance(outcome.status, np.ndarray):
             outcome.token = tracing.evaluated_with(outcome.token, outcome.status)
@@ -90,7 +93,28 @@ def _scores_after(backend: str, plan: Plan, request: Request) -> tuple[Array, An
     """What a hook sees after a plan: tempered float32 scores, -inf where cut. Also the status."""
     if request.seed is None:  # nothing is drawn here, so leave the global generator alone
         request = dataclasses.replace(request, seed=0)
-    return choose(backend, plan, request, _SCORES).scores_after(plan, request)
+    runner, request = _choose(backend, plan, request, _SCORES)
+    return runner.scores_after(plan, request)
+
+
+def _choose(backend: str, plan: Plan, request: Request, want: Want) -> tuple[Backend, Request]:
+    """The plan's back end, and the request with its history in the form that suits that."""
+    name, tokens = choice(backend, [plan], request, want).name, request.tokens
+    if isinstance(tokens, Text):
+        if not plan.needs_history:
+            tokens = None
+        elif name in GPUS and request.framework.is_lazy(request.scores):
+            tokens = tokens.on_device(request.framework, request.scores)
+        else:
+            known = tokens.history()
+            tokens = known.array(max(len(known) - plan.reach, 0))
+    elif isinstance(tokens, list) and tokens and isinstance(tokens[0], int | np.integer):
+        recent = tokens[-max(plan.reach, 1) :]
+        if len(recent) < len(tokens) and history(recent).min() >= 0:  # padding takes no place
+            tokens = recent
+    if tokens is not request.tokens:
+        request = dataclasses.replace(request, tokens=tokens)
+    return HOSTS.get(name) or GPUS[name], request
 
 
 def _either(status: Any, earlier: Any, request: Request) -> Any:
@@ -119,6 +143,8 @@ def apply_hook(hook: Hook, tokens: Any, scores: Array) -> Any:
 
 def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
     framework, tokens, shape = request.framework, request.tokens, tuple(scores.shape)
+    if isinstance(tokens, Text):
+        tokens = tokens.on_device(framework, scores)
     if tokens is not None:  # a copy, in case the hook writes to it
         if framework.name == "mlx" and find_framework(tokens) is framework:
             tokens = type(tokens)(tokens)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokensampler.backends import GPUS, HOSTS, Backend
+from tokensampler.arrays import Framework
+from tokensampler.backends import GPUS, HOSTS
 from tokensampler.backends.request import Request
 from tokensampler.plan import Plan, Want
 
 NAMES = ("auto", "cpu", *GPUS, "reference")
+_OFFERED = {gpu.framework: name for name, gpu in GPUS.items()}  # what "auto" tries first
 
 
 class Choice(NamedTuple):
@@ -24,19 +26,22 @@ def check_name(name: str) -> None:
         GPUS[name].require()
 
 
+def stays_on_cpu(name: str, framework: Framework) -> bool:
+    """Whether no GPU can be chosen for this framework's arrays, whatever the call."""
+    if name != "auto":
+        return name in HOSTS
+    offered = _OFFERED.get(framework.name)
+    return offered is None or not GPUS[offered].available()
+
+
 def choice(name: str, plans: Sequence[Plan], request: Request, want: Want) -> Choice:
     if name in HOSTS:
         return Choice(name, "it was asked for")
     asked = name != "auto"
     if not asked:
-        name = next((n for n, gpu in GPUS.items() if gpu.framework == request.framework.name), "")
+        name = _OFFERED.get(request.framework.name, "")
         if not name:
             return Choice("cpu", "the scores are not an MLX array")
     if reason := GPUS[name].declines(plans, request, want, asked):
         return Choice("cpu", reason)
     return Choice(name, "it was asked for" if asked else "the scores are on the GPU")
-
-
-def choose(name: str, plan: Plan, request: Request, want: Want) -> Backend:
-    name = choice(name, [plan], request, want).name
-    return HOSTS.get(name) or GPUS[name]

@@ -2,58 +2,99 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.arrays import Array
+from tokensampler.backends import HOSTS
 from tokensampler.backends.request import Request
-from tokensampler.engine.chain import Chain, Hook
-from tokensampler.plan import Outcome, Status, Want
+from tokensampler.engine.chain import Chain
+from tokensampler.engine.engine import Engine
+from tokensampler.engine.text import Text
+from tokensampler.operations import Kind, Op
+from tokensampler.plan import Batch, Outcome, Plan, Status, Step, Want
 from tokensampler.results.explanation import Candidate, Explanation, StageReport
 from tokensampler.stages.base import Stage
+from tokensampler.typing import Hook, Tokenizer
 
 _EVERYTHING = Want(mass=True, weights=True, scores=True)
 
 
 def explain(
-    chain: Chain, backend: str, request: Request, row: int | None, tokenizer: Any, top: int
+    engine: Engine, request: Request, row: int | None, tokenizer: Tokenizer | None, top: int
 ) -> Explanation:
-    """Run each prefix of the chain on a back end, so that what is shown is what is drawn from."""
-    index = _index(row, tuple(request.scores.shape[:-1]))
+    """Each stage runs on a back end, so that what is shown is what is drawn from."""
+    number = _row_number(row, math.prod(request.scores.shape[:-1]))
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
         raise ValueError(f"top must be a whole number, 1 or more, but is {top!r}")
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer must have decode([id]), but got {type(tokenizer).__name__}")
     if request.seed is None:
         request = dataclasses.replace(request, seed=request.framework.fresh_seed())
-    stages = [stage if isinstance(stage, Stage) else _once(stage) for stage in chain.stages]
-    drawn = Chain(stages, chain.vocab_size).run(backend, request, _EVERYTHING)
+    if isinstance(request.tokens, Text):
+        request = dataclasses.replace(request, tokens=request.tokens.history().array())
 
-    def after(count: int, request: Request) -> Outcome:
-        return Chain(stages[:count], chain.vocab_size).run(backend, request, _EVERYTHING)
+    # A hook may be slow, random or have state, so it is called once and its answer is kept.
+    chain, inputs = engine.chain, [request.scores]
+    stages = [s if isinstance(s, Stage) else _recorded(s, inputs) for s in chain.stages]
+    drawn = Chain(stages, chain.vocab_size).run(engine.host_backend, request, Want())
 
-    start = after(0, dataclasses.replace(request, mask=None))
-    before = _probabilities(start, index)
-    reports = [_report("scores", start, index, before)]
-    if request.mask is not None:
-        reports.append(_report("mask", after(0, request), index, before))
-    for count, stage in enumerate(chain.stages, 1):
-        outcome = drawn if count == len(stages) else after(count, request)
-        reports.append(_report(_name(stage), outcome, index, before))
+    names = ["scores", *["mask"] * (request.mask is not None), *map(_name, chain.stages)]
+    outcomes = _each_outcome(engine, request, inputs, number)
+    reports: list[StageReport] = []
+    for name, outcome in zip(names, outcomes, strict=True):
+        final = _probabilities(outcome)
+        if not reports:
+            before = final
+        survivors, now = outcome.scores > -np.inf, final[final > 0]
+        entropy = float(np.sum(now * np.log2(1 / now)))
+        mass = float(before[survivors].sum())
+        reports.append(StageReport(name, int(survivors.sum()), mass, entropy))
 
-    token, final = int(drawn.token[index]), _probabilities(drawn, index)
+    token, status = drawn.token.item(number), Status(drawn.status.item(number))
     shown = {token, *_best(before, top), *_best(final, top)}
     candidates = [
         Candidate(i, _text(tokenizer, i), float(before[i]), float(final[i]))
         for i in sorted(shown, key=lambda i: (-before[i], -final[i], i))
     ]
-    status = Status(int(drawn.status[index]))
     return Explanation(token, status, tuple(reports), tuple(candidates), drawn.state)
 
 
-def _index(row: int | None, rows: tuple[int, ...]) -> tuple[Any, ...]:
-    count = math.prod(rows)
+def _each_outcome(
+    engine: Engine, request: Request, inputs: list[Array], number: int
+) -> Iterator[Outcome]:
+    """One row as it comes, and after the mask and each stage. A stage starts from the last's."""
+    run_batch = HOSTS[engine.host_backend].run_batch
+
+    def run(steps: list[Step], batch: Batch) -> Outcome:
+        plan = Plan(steps)
+        batch = dataclasses.replace(batch, settings=plan.settings[None])
+        return run_batch(plan, batch, _EVERYTHING)
+
+    for place, (plan, scores) in enumerate(zip(engine.chain.plans, inputs, strict=True)):
+        batch = dataclasses.replace(request, scores=scores, host=None).to_batch(plan).row(number)
+        steps = plan.steps_with(batch.settings[0].tolist())
+        limit = [step for step in steps[:1] if step.op == Op.VOCAB_SIZE]
+        if place == 0 and request.mask is not None:
+            yield run(limit, dataclasses.replace(batch, mask=None))
+        yield (outcome := run(limit, batch))
+        pending, has_ended = list(limit), False
+        for step in steps[len(limit) :]:
+            has_ended |= outcome.status > Status.NAN and step.op.kind != Kind.EDIT
+            if not has_ended:
+                # A row with +inf is reported as its winner alone, and an edit may yet ban that.
+                if not outcome.status & Status.INFINITE:
+                    batch.scores, pending = outcome.scores, list(limit)
+                    if outcome.temperature != 1 and outcome.status <= Status.NAN:
+                        pending.append(Step(Op.TEMPERATURE, (float(outcome.temperature),)))
+                pending.append(step)
+                outcome = run(pending, batch)
+            yield outcome
+
+
+def _row_number(row: int | None, count: int) -> int:
     if row is None and count == 1:
         row = 0
     if isinstance(row, bool) or not isinstance(row, int | np.integer) or not 0 <= row < count:
@@ -61,20 +102,16 @@ def _index(row: int | None, rows: tuple[int, ...]) -> tuple[Any, ...]:
             f"explain shows one row, so row must say which of the {count} rows of the scores, "
             f"counting from 0, but is {row!r}"
         )
-    return np.unravel_index(row, rows)
+    return int(row)
 
 
-def _once(hook: Hook) -> Hook:
-    """A hook may be slow, random or have state, so every prefix gets its first answer."""
-    answers: list[Any] = []
+def _recorded(hook: Hook, answers: list[Array]) -> Hook:
+    def record(tokens: Array, scores: Array) -> Array:
+        answers.append(hook(tokens, scores))
+        return answers[-1]
 
-    def replay(tokens: Any, scores: Any) -> Any:
-        if not answers:
-            answers.append(hook(tokens, scores))
-        return answers[0]
-
-    replay.__qualname__ = _name(hook)  # for the chain's error messages
-    return replay
+    record.__qualname__ = _name(hook)  # for the chain's error messages
+    return record
 
 
 def _name(stage: Stage | Hook) -> str:
@@ -83,22 +120,9 @@ def _name(stage: Stage | Hook) -> str:
     return str(getattr(stage, "__name__", type(stage).__name__))
 
 
-def _survivors(outcome: Outcome, index: tuple[Any, ...]) -> NDArray[np.bool_]:
-    return np.asarray(outcome.scores[index] > -np.inf)
-
-
-def _probabilities(outcome: Outcome, index: tuple[Any, ...]) -> NDArray[np.float64]:
+def _probabilities(outcome: Outcome) -> NDArray[np.float64]:
     """All 0 for an empty row, whose token 0 is a stand-in and no candidate."""
-    return np.asarray(outcome.weights[index] / outcome.mass[index] * _survivors(outcome, index))
-
-
-def _report(
-    name: str, outcome: Outcome, index: tuple[Any, ...], before: NDArray[np.float64]
-) -> StageReport:
-    survivors, now = _survivors(outcome, index), _probabilities(outcome, index)
-    now = now[now > 0]
-    entropy = float(np.sum(now * np.log2(1 / now)))
-    return StageReport(name, int(survivors.sum()), float(before[survivors].sum()), entropy)
+    return np.asarray(outcome.weights / outcome.mass * (outcome.scores > -np.inf))
 
 
 def _best(probabilities: NDArray[np.float64], count: int) -> list[int]:
@@ -106,7 +130,7 @@ def _best(probabilities: NDArray[np.float64], count: int) -> list[int]:
     return [int(i) for i in ids[np.argsort(-probabilities[ids], kind="stable")[:count]]]
 
 
-def _text(tokenizer: Any, token: int) -> str | None:
+def _text(tokenizer: Tokenizer | None, token: int) -> str | None:
     if tokenizer is None:
         return None
     try:

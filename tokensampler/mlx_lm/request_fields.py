@@ -27,7 +27,7 @@ from tokensampler.stages import (
     TopP,
 )
 from tokensampler.stages.base import Stage
-from tokensampler.stages.settings import not_negative
+from tokensampler.stages.settings import NOT_NEGATIVE
 
 _TOKEN_FIELDS = ("logit_bias", "banned_tokens", "allowed_tokens")
 _CUT_FIELDS = (
@@ -152,11 +152,11 @@ def _cuts(fields: Mapping[str, Any]) -> list[Stage]:
 
 def _temperature(fields: Mapping[str, Any]) -> Stage:
     fixed = Temperature(_one(fields, "temperature", 0))
-    spread = not_negative().check("dynatemp_range", _one(fields, "dynatemp_range", 0))
-    exponent = not_negative().check("dynatemp_exponent", _one(fields, "dynatemp_exponent", 1))
+    spread = NOT_NEGATIVE.check("dynatemp_range", _one(fields, "dynatemp_range", 0))
+    exponent = NOT_NEGATIVE.check("dynatemp_exponent", _one(fields, "dynatemp_exponent", 1))
     if not spread:
         return fixed
-    high = not_negative().check("temperature + dynatemp_range", fixed.value + spread)
+    high = NOT_NEGATIVE.check("temperature + dynatemp_range", fixed.value + spread)
     return DynamicTemperature(max(fixed.value - spread, 0), high, exponent)
 
 

@@ -1,42 +1,55 @@
 """The chain that Sampler's keywords stand for, in each peer's order."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from tokensampler.stages import cuts, edits
+from tokensampler import stages
+from tokensampler.operations import Kind
 from tokensampler.stages.base import Stage
-from tokensampler.stages.settings import WINDOW
-from tokensampler.stages.temperature import Temperature
+from tokensampler.stages.settings import WINDOW, token_ids
 
-# Each keyword's stage, and the values that leave the stage out.
-_STAGES: dict[str, tuple[Any, tuple[Any, ...]]] = {
-    "logit_bias": (edits.LogitBias, ()),
-    "banned_tokens": (edits.BannedTokens, ()),
-    "allowed_tokens": (edits.AllowedTokens, ()),
-    "repetition_penalty": (edits.RepetitionPenalty, (1,)),
-    "presence_penalty": (edits.PresencePenalty, (0,)),
-    "frequency_penalty": (edits.FrequencyPenalty, (0,)),
-    "temperature": (Temperature, (1,)),
-    "top_n_sigma": (cuts.TopNSigma, (0,)),
-    "top_h": (cuts.TopH, (0,)),
-    "top_k": (cuts.TopK, (0, -1)),
-    "top_p": (cuts.TopP, (1,)),
-    "min_p": (cuts.MinP, (0,)),
-    "typical_p": (cuts.Typical, (1,)),
-    "epsilon_cutoff": (cuts.Epsilon, (0,)),
-    "eta_cutoff": (cuts.Eta, (0,)),
-    "xtc_probability": (cuts.XTC, (0,)),
+Value = Literal["number", "count", "flag", "ids", "sequences", "bias"]
+
+
+class Keyword(NamedTuple):
+    kind: Value
+    help: str
+
+
+def _keyword_of(stage: type[Stage]) -> Keyword:
+    first = dataclasses.fields(stage)[0]
+    kind: Any = first.name  # what holds no numbers is named for what it holds
+    if "rule" in first.metadata:
+        kind = "count" if first.metadata["rule"].integer else "number"
+    return Keyword(kind, (inspect.getdoc(stage) or "").partition("\n")[0])
+
+
+_CLASSES: list[type[Stage]] = [getattr(stages, name) for name in stages.__all__]
+_STAGES = {
+    stage._keyword or stage._op.keyword: stage
+    for stage in sorted(_CLASSES, key=lambda stage: (stage._op, stage._keyword))
+    if stage._op.keyword
+}
+# Keywords that set a field of every stage that has it.
+_OPTIONS = {
+    "penalty_window": ("window", Keyword("count", "Penalise only so many of the last tokens.")),
+    "penalize_prompt": ("penalize_prompt", Keyword("flag", "Penalise the prompt's tokens too.")),
+    "end_tokens": (
+        "end_tokens",
+        Keyword("ids", "The end tokens, for min_tokens and XTC."),
+    ),
+    "xtc_threshold": ("threshold", Keyword("number", "The probability from which XTC drops.")),
+    "min_tokens_to_keep": ("min_tokens_to_keep", Keyword("count", "The fewest that a cut keeps.")),
+}
+KEYWORDS = {name: _keyword_of(stage) for name, stage in _STAGES.items()} | {
+    name: keyword for name, (_, keyword) in _OPTIONS.items()
 }
 
-_EDITS = (
-    "logit_bias banned_tokens allowed_tokens repetition_penalty presence_penalty frequency_penalty"
-)
+_EDITS = " ".join(name for name, stage in _STAGES.items() if stage._op.kind == Kind.EDIT)
 _LATE_CUTS = "epsilon_cutoff eta_cutoff"
-
-EDIT_KEYWORDS = (*_EDITS.split(), "penalty_window")
-KEYWORDS = (*_STAGES, "penalty_window", "xtc_threshold", "min_tokens_to_keep")
+EDIT_KEYWORDS = (*_EDITS.split(), "penalty_window", "penalize_prompt", "end_tokens")
 
 # A stage that a peer lacks stands where it is among its neighbours in the peer that has it.
 ORDERS = {
@@ -55,20 +68,25 @@ def stages_from_keywords(order: str, keywords: Mapping[str, Any]) -> tuple[Stage
     """Every value given is checked, also those of stages that are off and so left out."""
     if not isinstance(order, str) or order not in ORDERS:
         raise ValueError(f"order must be one of {', '.join(map(repr, ORDERS))}, but is {order!r}")
-    options = {
-        "window": WINDOW.check("penalty_window", keywords.get("penalty_window")),
-        "min_tokens_to_keep": keywords.get("min_tokens_to_keep"),
-        "threshold": keywords.get("xtc_threshold"),
-    }
-    options = {name: value for name, value in options.items() if value is not None}
-    cuts.XTC(0, **{name: value for name, value in options.items() if name != "window"})
-
+    options = _checked_options(keywords)
     chain = []
     for name in ORDERS[order].split():
         if keywords.get(name) is not None:
-            kind, off = _STAGES[name]
-            own = {key: value for key, value in options.items() if key in kind.__dataclass_fields__}
-            stage = kind(keywords[name], **own)
-            if not (off and np.isin(stage._step().settings[0], off).all()):
+            fields = set(_STAGES[name].__dataclass_fields__)
+            if _STAGES[name] is stages.NoRepeatNGram:  # which is no penalty
+                fields.remove("window")
+            make: Callable[..., Stage] = _STAGES[name]
+            stage = make(keywords[name], **{key: options[key] for key in fields & options.keys()})
+            if not stage._is_off():
                 chain.append(stage)
     return tuple(chain)
+
+
+def _checked_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    given = {field: keywords.get(name) for name, (field, _) in _OPTIONS.items()}
+    options = {field: value for field, value in given.items() if value is not None}
+    options["window"] = WINDOW.check("penalty_window", options.get("window"))
+    options["end_tokens"] = token_ids("end_tokens", options.get("end_tokens", ()))
+    for stage in stages.XTC, stages.PresencePenalty:
+        stage(0, **{key: options[key] for key in stage.__dataclass_fields__ if key in options})
+    return options

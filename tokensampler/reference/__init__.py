@@ -1,7 +1,7 @@
 """The specification in plain NumPy: slow, sorted and obvious. Every back end must equal it.
 
-Read `arithmetic`, `row`, `draw` and `run` first; `cuts`, `edits`, `temperature` and `memory`
-hold one function for each stage.
+Read `arithmetic`, `row`, `draw` and `run` first; `cuts`, `edits`, `controls`, `temperature` and
+`memory` hold one function for each stage.
 """
 
 from tokensampler.reference.run import run

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.reference.arithmetic import (
+    FLOAT32_MAX,
     SLACK,
     Floats,
     exponent_floor,
@@ -49,43 +50,44 @@ def top_k(row: Row, k: float, keep_ties: float) -> None:
         row.drop(ranking.ids[with_ties(ranking.scores, k, keep_ties) :])
 
 
-def top_p(row: Row, p: float, fewest: float, keep_ties: float) -> None:
+def top_p(row: Row, p: float, min_tokens_to_keep: float, keep_ties: float) -> None:
     if p < 1:
         ranking = row.rank()
-        count = max(nucleus(ranking.weights, p), fewest)
+        count = max(nucleus(ranking.weights, p), min_tokens_to_keep)
         row.drop(ranking.ids[with_ties(ranking.scores, count, keep_ties) :])
 
 
-def min_p(row: Row, p: float, fewest: float) -> None:
+def min_p(row: Row, p: float, min_tokens_to_keep: float) -> None:
     if p > 0:
         ranking = row.rank()
         count = int(np.count_nonzero(ranking.exponents >= exponent_floor(log2(p))))
-        row.drop(ranking.ids[max(count, int(fewest)) :])
+        row.drop(ranking.ids[max(count, int(min_tokens_to_keep)) :])
 
 
-def typical(row: Row, p: float, fewest: float, keep_ties: float) -> None:
+def typical(row: Row, p: float, min_tokens_to_keep: float, keep_ties: float) -> None:
     """Top-p over tokens ordered by how near their surprise is to the entropy, then by id."""
     if p < 1:
         ranking = row.rank()
-        distances = np.abs(ranking.depths - np.float32(ranking.mean_depth))
+        depths = np.minimum(-ranking.exponents, np.float32(FLOAT32_MAX))  # of weightless tokens too
+        distances = np.abs(depths - np.float32(ranking.mean_depth))
         order = np.lexsort((ranking.ids, distances))
-        count = max(nucleus(ranking.weights[order], p), fewest)
+        count = max(nucleus(ranking.weights[order], p), min_tokens_to_keep)
         row.drop(ranking.ids[order[with_ties(distances[order], count, keep_ties) :]])
 
 
-def epsilon(row: Row, e: float, fewest: float) -> None:
+def epsilon(row: Row, e: float, min_tokens_to_keep: float) -> None:
     if e > 0:
         ranking = row.rank()
-        count = max(count_at_least(ranking, log2(e)), fewest)
+        count = max(count_at_least(ranking, log2(e)), min_tokens_to_keep)
         row.drop(ranking.ids[with_ties(ranking.scores, count) :])
 
 
-def eta(row: Row, e: float, fewest: float) -> None:
+def eta(row: Row, e: float, min_tokens_to_keep: float) -> None:
     """Epsilon at min(e, sqrt(e) * exp(-entropy))."""
     if e > 0:
         ranking = row.rank()
         bar = min(log2(e), 0.5 * log2(e) - ranking.entropy)
-        count = max(count_at_least(ranking, bar), fewest)
+        count = max(count_at_least(ranking, bar), min_tokens_to_keep)
         row.drop(ranking.ids[with_ties(ranking.scores, count) :])
 
 
@@ -118,7 +120,7 @@ def xtc(
     row: Row,
     probability: float,
     threshold: float,
-    fewest: float,
+    min_tokens_to_keep: float,
     keep_ties: float,
     coin: float,
     *,
@@ -132,5 +134,5 @@ def xtc(
     if count > 0 and keep_ties:
         keys = rank_key(ranking.scores)
         count = int(np.count_nonzero(keys > keys[count]))
-    if count > 0 and len(ranking.ids) - count >= fewest:
+    if count > 0 and len(ranking.ids) - count >= min_tokens_to_keep:
         row.drop(np.setdiff1d(ranking.ids[:count], ids).astype(np.intp))

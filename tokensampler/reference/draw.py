@@ -7,7 +7,7 @@ from tokensampler.reference.arithmetic import mulhi
 from tokensampler.reference.philox import Key
 
 
-def draw(weights: NDArray[np.uint64], key: Key) -> int:
+def draw(weights: NDArray[np.uint64], key: Key, first_word: int = 0) -> int:
     """Search the CDF over the bits of the token id, highest first, with a fresh word for each.
 
     Bit b takes word b, and a half with no mass is never entered, so masked ids at the end of the
@@ -18,6 +18,6 @@ def draw(weights: NDArray[np.uint64], key: Key) -> int:
         half = 1 << bit
         left = int(weights[token : token + half].sum())
         right = int(weights[token + half : token + 2 * half].sum())
-        if mulhi(key.word(bit), left + right) >= left:
+        if mulhi(key.word(first_word + bit), left + right) >= left:
             token += half
     return token

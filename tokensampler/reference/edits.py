@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from itertools import pairwise
 
 import numpy as np
 
-from tokensampler.reference.arithmetic import FLOAT32_MAX, Floats, limit_factor
+from tokensampler.plan import sequences_in
+from tokensampler.reference.arithmetic import FLOAT32_MAX, LN_2, Floats, limit_factor
 from tokensampler.reference.row import Row
 
 
@@ -23,10 +23,6 @@ def add(row: Row, amounts: Mapping[int, float]) -> None:
         row.scores[ids] = flush(flush(row.scores[ids]) + flush(np.array(scaled, np.float32)))
 
 
-def recent(row: Row, window: float) -> list[int]:
-    return row.history[int(max(len(row.history) - window, 0)) :]
-
-
 def bias(row: Row, *, ids: tuple[int, ...], values: tuple[float, ...]) -> None:
     amounts = dict(zip(ids, values, strict=True))
     add(row, amounts)
@@ -37,32 +33,50 @@ def allow(row: Row, *, ids: tuple[int, ...]) -> None:
     row.scores[~np.isin(np.arange(len(row.scores)), ids)] = -np.inf
 
 
-def repetition_penalty(row: Row, penalty: float, window: float) -> None:
-    if penalty != 1:
-        ids = [token for token in set(recent(row, window)) if token < len(row.scores)]
-        scores, penalty = flush(row.scores[ids]), limit_factor(penalty)
-        factors = np.where(scores < 0, np.float32(penalty), np.float32(1 / penalty))
-        with np.errstate(over="ignore", under="ignore"):
-            row.scores[ids] = flush(scores * factors)
+def repetition_penalty(
+    row: Row, penalty: float, window: float, spares_prompt: float = False, normalized: float = False
+) -> None:
+    if penalty == 1:
+        return
+    ids = [token for token in set(row.recent(window, spares_prompt)) if token < len(row.scores)]
+    scores, penalty = row.scores[ids], limit_factor(penalty)
+    with np.errstate(over="ignore", under="ignore"):
+        if not normalized:
+            factors = np.where(scores < 0, np.float32(penalty), np.float32(1 / penalty))
+            row.scores[ids] = flush(flush(scores) * factors)
+        elif np.isfinite(top := float(row.scores.max())):
+            # A score less `zero` is a tempered log-probability.
+            zero = np.float32(min(top + row.rank().log2_mass * LN_2 * row.temperature, FLOAT32_MAX))
+            row.scores[ids] = flush(zero + (scores - zero) * np.float32(penalty))
 
 
-def presence_penalty(row: Row, penalty: float, window: float) -> None:
+def presence_penalty(row: Row, penalty: float, window: float, spares_prompt: float = False) -> None:
     if penalty != 0:
-        add(row, dict.fromkeys(recent(row, window), -penalty))
+        add(row, dict.fromkeys(row.recent(window, spares_prompt), -penalty))
 
 
-def frequency_penalty(row: Row, penalty: float, window: float) -> None:
+def frequency_penalty(
+    row: Row, penalty: float, window: float, spares_prompt: float = False
+) -> None:
     if penalty != 0:
-        add(row, {token: -penalty * n for token, n in Counter(recent(row, window)).items()})
+        counts = Counter(row.recent(window, spares_prompt))
+        add(row, {token: -penalty * n for token, n in counts.items()})
 
 
 def dry(
-    row: Row, multiplier: float, base: float, allowed: float, window: float, *, ids: tuple[int, ...]
+    row: Row,
+    multiplier: float,
+    base: float,
+    allowed: float,
+    window: float,
+    spares_prompt: float = False,
+    *,
+    ids: tuple[int, ...],
 ) -> None:
     """Penalise each token that would extend a repeat of at least `allowed` tokens."""
     if multiplier == 0:
         return
-    history, breakers = recent(row, window), split_breakers(ids)
+    history, breakers = row.recent(window, spares_prompt), sequences_in(ids)
     limit = _tokens_since_breaker(history, breakers)
     longest: dict[int, int] = {}
     for end in range(1, len(history)):
@@ -72,11 +86,6 @@ def dry(
         if length >= allowed and [history[end]] not in breakers:
             longest[history[end]] = max(length, longest.get(history[end], 0))
     add(row, {i: -multiplier * power(base, n - int(allowed)) for i, n in longest.items()})
-
-
-def split_breakers(ids: tuple[int, ...]) -> list[list[int]]:
-    ends = [-1] + [i for i, token in enumerate(ids) if token < 0]
-    return [list(ids[start + 1 : end]) for start, end in pairwise(ends)]
 
 
 def _tokens_since_breaker(history: list[int], breakers: list[list[int]]) -> int:

@@ -8,7 +8,7 @@ from tokensampler.reference.row import Ranking, Row
 
 
 def _probability(ranking: Ranking, token: int) -> float:
-    return float(ranking.weights[ranking.ids == token][0]) / float(ranking.mass)
+    return float(ranking.weights[ranking.ids == token].sum()) / float(ranking.mass)
 
 
 class Mirostat:
@@ -23,8 +23,8 @@ class Mirostat:
         self.drawn_from = row.rank()
 
     def observe(self, token: int) -> None:
-        surprise = -log2(_probability(self.drawn_from, token))
-        self.state -= self.eta * (surprise - self.tau)
+        if probability := _probability(self.drawn_from, token):  # a given token may have none
+            self.state -= self.eta * (-log2(probability) - self.tau)
 
 
 class AdaptiveP:
@@ -46,4 +46,6 @@ class AdaptiveP:
         row.temperature = 1.0
 
     def observe(self, token: int) -> None:
-        self.state = self.decay * self.state + (1 - self.decay) * _probability(self.before, token)
+        if token in self.before.ids:
+            probability = _probability(self.before, token)
+            self.state = self.decay * self.state + (1 - self.decay) * probability

@@ -54,7 +54,13 @@ class Row:
     scores: Floats  # -inf where masked or cut; never NaN
     key: Key
     history: list[int]
+    generated: int  # how many of the history's last tokens are not the prompt's
+    allowed: NDArray[np.bool_]  # by the vocabulary's size and the bitmask
     temperature: float = 1.0
+
+    def recent(self, window: float, spares_prompt: float = False) -> list[int]:
+        length = min(window, self.generated) if spares_prompt else window
+        return self.history[int(max(len(self.history) - length, 0)) :]
 
     def rank(self) -> Ranking:
         """Rank the survivors, of which there is at least one and none is +inf."""

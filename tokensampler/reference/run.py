@@ -1,74 +1,63 @@
 """A plan applied to a batch, one row at a time."""
 
-import math
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokensampler.plan import Batch, Op, Outcome, Plan, Status, Step, Want
-from tokensampler.reference import cuts, edits, memory, temperature
-from tokensampler.reference.arithmetic import to_float32
+from tokensampler.operations import Kind, Op
+from tokensampler.plan import Batch, Outcome, Plan, Status, Step, Want
+from tokensampler.reference import arithmetic, controls, cuts, edits, memory, temperature
 from tokensampler.reference.draw import draw
 from tokensampler.reference.philox import Key
-from tokensampler.reference.row import Row
+from tokensampler.reference.row import Ranking, Row
 
-EDITS: dict[Op, Callable[..., None]] = {
-    Op.BIAS: edits.bias,
-    Op.ALLOW: edits.allow,
-    Op.REPETITION_PENALTY: edits.repetition_penalty,
-    Op.PRESENCE_PENALTY: edits.presence_penalty,
-    Op.FREQUENCY_PENALTY: edits.frequency_penalty,
-    Op.DRY: edits.dry,
+_NAMED = {
+    name.lower(): twin
+    for module in (edits, controls, temperature, cuts, memory)
+    for name, twin in vars(module).items()
+    if getattr(twin, "__module__", None) == module.__name__
 }
-SHAPERS: dict[Op, Callable[..., None]] = {
-    Op.TEMPERATURE: temperature.temperature,
-    Op.DYNAMIC_TEMPERATURE: temperature.dynamic_temperature,
-    Op.TOP_K: cuts.top_k,
-    Op.TOP_P: cuts.top_p,
-    Op.MIN_P: cuts.min_p,
-    Op.TYPICAL: cuts.typical,
-    Op.EPSILON: cuts.epsilon,
-    Op.ETA: cuts.eta,
-    Op.TOP_H: cuts.top_h,
-    Op.TOP_N_SIGMA: cuts.top_n_sigma,
-    Op.XTC: cuts.xtc,
-}
-MEMORIES: dict[Op, type[memory.Mirostat | memory.AdaptiveP]] = {
-    Op.MIROSTAT: memory.Mirostat,
-    Op.ADAPTIVE_P: memory.AdaptiveP,
-}
+
+
+def twin_of(op: Op) -> Callable[..., Any]:
+    """The function with the operation's name, or the class if it has memory."""
+    name = op.name.lower()
+    twin: Callable[..., Any] = _NAMED[name.replace("_", "") if op.kind == Kind.MEMORY else name]
+    return twin
 
 
 def run(plan: Plan, batch: Batch, want: Want) -> Outcome:
     outcome = Outcome.blank(plan, batch.scores.shape, want)
-    shape = batch.scores.shape[:-1]
-    for number, index in enumerate(np.ndindex(shape)):
-        settings, key, history, mask, state = (
-            None if table is None else table[number * len(table) // math.prod(shape)].tolist()
-            for table in (batch.settings, batch.keys, batch.history, batch.mask, batch.state)
+    for number, index in enumerate(np.ndindex(batch.scores.shape[:-1])):
+        own = batch.row(number)
+        history, mask, state, generated, given = (
+            None if table is None else table[0].tolist()
+            for table in (own.history, own.mask, own.state, own.generated, own.given)
         )
-        assert settings is not None and key is not None
-        steps = [
-            step._replace(settings=tuple(values[: len(step.settings)]))
-            for step, values in zip(plan.steps, settings, strict=True)
-        ]
-        row = Row(to_float32(batch.scores[index]), Key(*key), [t for t in history or () if t >= 0])
+        key, steps = Key(*own.keys[0].tolist()), plan.steps_with(own.settings[0].tolist())
+        row = Row(
+            arithmetic.to_float32(own.scores),
+            key,
+            [token for token in history or () if token >= 0],
+            key.position if generated is None else generated,
+            np.ones(len(own.scores), bool),
+        )
         status = _read(row, steps, mask)
-        _sample(row, steps, state, status, outcome, index)
+        _sample(row, steps, state, given, status, outcome, index)
     return outcome
 
 
 def _read(row: Row, steps: list[Step], mask: list[int] | None) -> Status:
     """Mask padding ids, then NaN, then what the bitmask forbids or does not reach."""
     if steps and steps[0].op == Op.VOCAB_SIZE:
-        row.scores[int(steps[0].settings[0]) :] = -np.inf
-    not_numbers = np.isnan(row.scores)
-    row.scores[not_numbers] = -np.inf
+        row.allowed[int(steps.pop(0).settings[0]) :] = False
+    not_numbers = np.isnan(row.scores) & row.allowed
     if mask is not None:
         bits = np.unpackbits(np.array(mask, "<i4").view(np.uint8), bitorder="little")
-        edits.allow(row, ids=tuple(np.flatnonzero(bits)))
+        row.allowed &= np.isin(np.arange(len(row.scores)), np.flatnonzero(bits))
+    row.scores[not_numbers | ~row.allowed] = -np.inf
     return Status.NAN if not_numbers.any() else Status.OK
 
 
@@ -78,34 +67,29 @@ def _fault(row: Row) -> Status:
     return Status.INFINITE if top == np.inf else Status.EMPTY if top == -np.inf else Status.OK
 
 
-def _apply(function: Callable[..., None], row: Row, step: Step) -> None:
-    if step.op == Op.BIAS:
-        function(row, ids=step.ids, values=step.values)
-    elif step.op in (Op.ALLOW, Op.DRY, Op.XTC):
-        function(row, *step.settings, ids=step.ids)
-    else:
-        function(row, *step.settings)
+def _apply(row: Row, step: Step) -> None:
+    function = twin_of(step.op)
+    lists = inspect.getfullargspec(function).kwonlyargs  # "ids" and "values"
+    function(row, *step.settings, **{name: getattr(step, name) for name in lists})
 
 
 def _sample(
     row: Row,
     steps: list[Step],
     state: float | None,
+    given: int | None,
     status: Status,
     outcome: Outcome,
     index: tuple[int, ...],
 ) -> None:
-    for step in steps:
-        if step.op in EDITS:
-            _apply(EDITS[step.op], row, step)
-        elif step.op in SHAPERS:
-            if _fault(row):
-                break
-            _apply(SHAPERS[step.op], row, step)
-    fault = _fault(row)
     last = None
-    if steps and steps[-1].op in MEMORIES:
-        last = MEMORIES[steps[-1].op](state, *steps[-1].settings)
+    if steps and steps[-1].op.kind == Kind.MEMORY:
+        last = twin_of(steps[-1].op)(state, *steps.pop().settings)
+    for step in steps:
+        if step.op.kind != Kind.EDIT and _fault(row):
+            break
+        _apply(row, step)
+    fault = _fault(row)
     if fault:
         forced = int(np.argmax(row.scores))  # the first +inf, or else 0
         row.scores[np.arange(len(row.scores)) != forced] = -np.inf
@@ -113,6 +97,8 @@ def _sample(
         last.apply(row)
     if outcome.scores is not None:
         outcome.scores[index], outcome.temperature[index] = row.scores, row.temperature
+    if outcome.kept is not None:
+        outcome.kept[index] = np.count_nonzero(row.scores > -np.inf)
     if fault:
         row.scores[forced] = 0
 
@@ -121,22 +107,27 @@ def _sample(
     weights[ranking.ids] = ranking.weights
     outcome.token[index] = token = draw(weights, row.key)
     outcome.status[index] = status | fault
+    token = token if given is None else given
     if last:
         if not fault:
             last.observe(token)
         outcome.state[index] = last.state
-    _report(ranking.ids, weights, token, outcome, index)
-
-
-def _report(
-    ranked: NDArray[Any], weights: NDArray[Any], token: int, outcome: Outcome, index: Any
-) -> None:
-    if outcome.mass is not None:
-        outcome.mass[index], outcome.weight[index] = weights.sum(), weights[token]
-        outcome.cut[index] = ranked[-1]
-    if outcome.top_ids is not None:
-        top = ranked[: outcome.top_ids.shape[-1]]
-        outcome.top_ids[index][: len(top)] = top
-        outcome.top_weights[index][: len(top)] = weights[top]
+    _report(ranking, token, outcome, index)
     if outcome.weights is not None:
         outcome.weights[index] = weights
+
+
+def _report(ranking: Ranking, token: int, outcome: Outcome, index: tuple[int, ...]) -> None:
+    own = ranking.ids == token
+    if outcome.mass is not None:
+        outcome.mass[index], outcome.weight[index] = ranking.mass, ranking.weights[own].sum()
+        outcome.cut[index] = ranking.ids[-1]
+    if outcome.top_ids is not None:
+        count = min(outcome.top_ids.shape[-1], len(ranking.ids))
+        outcome.top_ids[index][:count] = ranking.ids[:count]
+        outcome.top_weights[index][:count] = ranking.weights[:count]
+    if outcome.surprise is not None:
+        exponent = float(ranking.exponents[own].max(initial=-np.inf))
+        outcome.surprise[index] = ranking.log2_mass - exponent
+    if outcome.entropy is not None:
+        outcome.entropy[index] = ranking.entropy

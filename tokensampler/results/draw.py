@@ -1,17 +1,25 @@
-"""The result of Sampler.draw."""
+"""The result of a draw, and what has to be asked of a back end for it."""
 
-from dataclasses import dataclass
+import dataclasses
+import functools
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array
-from tokensampler.backends.request import Request
-from tokensampler.plan import Outcome
+from tokensampler import _core
+from tokensampler.arrays import framework_of
+from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.stages.settings import Rule
+from tokensampler.typing import ArrayT
+
+_LOGPROBS = Rule(
+    "a whole number from 0 to 2^24 - 1", lambda n: 0 <= n < VOCABULARY_LIMIT, None, True
+)
 
 
-@dataclass(slots=True, eq=False)
-class Draw:
+@dataclasses.dataclass(slots=True, eq=False)
+class Draw(Generic[ArrayT]):
     """Arrays of the scores' framework, device and leading shape, unless noted.
 
     Attributes:
@@ -21,32 +29,52 @@ class Draw:
         logprob: with `logprobs=`, the token's float32 log-probability in the distribution sampled.
         top_tokens: with `logprobs=n`, the n best ids [..., n], then -1 if fewer can be drawn.
         top_logprobs: their log-probabilities, and -inf beside -1.
+        probs: with `probs=True`, the distribution sampled, as NumPy float64 [..., V].
+        model_logprob: with `model_logprob=True`, the token's under the plain softmax of the scores.
     """
 
-    token: Array
-    status: Array
+    token: ArrayT
+    status: ArrayT
     state: NDArray[np.float64] | None = None
-    logprob: Array = None
-    top_tokens: Array = None
-    top_logprobs: Array = None
+    logprob: ArrayT | None = None
+    top_tokens: ArrayT | None = None
+    top_logprobs: ArrayT | None = None
+    probs: NDArray[np.float64] | None = None
+    model_logprob: ArrayT | None = None
+
+    def __setstate__(self, saved: tuple[None, dict[str, Any]]) -> None:
+        for field in dataclasses.fields(self):  # an older pickle has fewer
+            setattr(self, field.name, saved[1].get(field.name))
 
 
-def make_draw(outcome: Outcome, request: Request, logprobs: int | None) -> Draw:
-    framework, like, status = request.framework, request.scores, outcome.status
-    if isinstance(status, np.ndarray):
-        status = framework.from_numpy(status, like)
-    draw = Draw(framework.tokens(outcome.token, like), status, outcome.state)
+def want_for(logprobs: int | None, probs: bool, scores: ArrayT) -> Want | None:
+    if logprobs is None:
+        if not probs:
+            return None
+        logprobs = 0
+    elif type(logprobs) is not int or not 0 <= logprobs < VOCABULARY_LIMIT:
+        logprobs = _LOGPROBS.check("logprobs", logprobs)
+        if not isinstance(logprobs, int):
+            raise TypeError(f"logprobs must be one number for all rows, but is {logprobs}")
+    shape = getattr(scores, "shape", ())  # what are no scores are refused by the engine
+    return _want(min(logprobs, shape[-1]) if shape else 0, bool(probs))
+
+
+@functools.lru_cache(maxsize=64)
+def _want(top: int, weights: bool) -> Want:
+    return Want(mass=True, top=top, weights=weights)
+
+
+def make_draw(outcome: Outcome, scores: ArrayT, logprobs: int | None) -> Draw[ArrayT]:
+    framework, status = framework_of(scores), outcome.status
+    if isinstance(status, (np.ndarray, np.generic)):
+        status = framework.from_numpy(status, scores)
+    draw = Draw(framework.tokens(outcome.token, scores), status, outcome.state)
     if logprobs is not None:
-        ids = np.full((*outcome.mass.shape, logprobs), -1, np.int64)
-        weights = np.zeros(ids.shape, np.uint64)
-        if logprobs:
-            found = outcome.top_ids.shape[-1]
-            weights[..., :found] = outcome.top_weights
-            ids[..., :found] = np.where(outcome.top_weights > 0, outcome.top_ids, -1)
-        with np.errstate(divide="ignore"):
-            chosen = np.log(outcome.weight / outcome.mass)
-            top = np.log(weights / outcome.mass[..., None])
-        draw.logprob = framework.from_numpy(np.asarray(chosen, np.float32), like)
-        draw.top_tokens = framework.from_numpy(ids, like)
-        draw.top_logprobs = framework.from_numpy(top.astype(np.float32), like)
+        logprob, ids, top = _core.logprobs(outcome, int(logprobs))
+        draw.logprob = framework.from_numpy(logprob, scores)
+        draw.top_tokens = framework.from_numpy(ids, scores)
+        draw.top_logprobs = framework.from_numpy(top, scores)
+    if outcome.weights is not None:
+        draw.probs = np.asarray(outcome.weights / outcome.mass[..., None])
     return draw

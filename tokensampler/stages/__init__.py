@@ -1,5 +1,6 @@
 """The stages of a chain: frozen dataclasses that print, compare, pickle and check themselves."""
 
+from tokensampler.stages.controls import BannedSequences, MinTokens, NoRepeatNGram, ThinkingBudget
 from tokensampler.stages.cuts import XTC, Epsilon, Eta, MinP, TopH, TopK, TopNSigma, TopP, Typical
 from tokensampler.stages.edits import (
     DRY,
@@ -18,6 +19,7 @@ __all__ = [
     "XTC",
     "AdaptiveP",
     "AllowedTokens",
+    "BannedSequences",
     "BannedTokens",
     "DynamicTemperature",
     "Epsilon",
@@ -25,10 +27,13 @@ __all__ = [
     "FrequencyPenalty",
     "LogitBias",
     "MinP",
+    "MinTokens",
     "Mirostat",
+    "NoRepeatNGram",
     "PresencePenalty",
     "RepetitionPenalty",
     "Temperature",
+    "ThinkingBudget",
     "TopH",
     "TopK",
     "TopNSigma",

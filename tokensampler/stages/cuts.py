@@ -5,23 +5,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokensampler.plan import Op, Step
-from tokensampler.stages.base import Stage, setting, switch
+from tokensampler.stages.base import Stage, main_setting, setting, switch
 from tokensampler.stages.settings import (
     COUNT,
+    NOT_NEGATIVE,
+    POSITIVE_SHARE,
+    SHARE,
     Rule,
-    Setting,
-    not_negative,
-    positive_share,
-    share,
     token_ids,
 )
+from tokensampler.typing import Setting
 
-_TOP_K = Rule("a whole number, or 0, -1 or None for off", lambda k: k >= -1, 0, integer=True)
+_TOP_K = Rule("a whole number, or 0, -1 or None for off", lambda k: k >= -1, integer=True)
 _TOP_P = Rule(
     "above 0 and at most 1 (0 means 'off' to some samplers and 'top token' to others: "
     "use top_p=1 or top_k=1)",
     lambda p: 0 < p <= 1,
-    off=1,
 )
 
 
@@ -34,7 +33,7 @@ class TopK(Stage):
     """Keep exactly the k best tokens, lower ids first among equals, unless `keep_ties`."""
 
     _op = Op.TOP_K
-    k: Setting = setting(_TOP_K, "top_k")
+    k: Setting = main_setting(_op, _TOP_K)
     keep_ties: bool = switch()
 
 
@@ -43,7 +42,7 @@ class TopP(Stage):
     """Keep the fewest best tokens whose probabilities add up to p."""
 
     _op = Op.TOP_P
-    p: Setting = setting(_TOP_P, "top_p")
+    p: Setting = main_setting(_op, _TOP_P)
     min_tokens_to_keep: Setting = _fewest()
     keep_ties: bool = switch()
 
@@ -53,7 +52,7 @@ class MinP(Stage):
     """Keep the tokens that are at least p times as likely as the best one."""
 
     _op = Op.MIN_P
-    p: Setting = setting(share(off=0), "min_p")
+    p: Setting = main_setting(_op, SHARE)
     min_tokens_to_keep: Setting = _fewest()
 
 
@@ -62,7 +61,7 @@ class Typical(Stage):
     """Keep the tokens whose surprise is nearest to the entropy, until they add up to p."""
 
     _op = Op.TYPICAL
-    p: Setting = setting(positive_share(off=1), "typical_p")
+    p: Setting = main_setting(_op, POSITIVE_SHARE)
     min_tokens_to_keep: Setting = _fewest()
     keep_ties: bool = switch()
 
@@ -72,7 +71,7 @@ class Epsilon(Stage):
     """Keep the tokens whose probability is at least e."""
 
     _op = Op.EPSILON
-    e: Setting = setting(share(off=0), "epsilon_cutoff")
+    e: Setting = main_setting(_op, SHARE)
     min_tokens_to_keep: Setting = _fewest()
 
 
@@ -81,7 +80,7 @@ class Eta(Stage):
     """Keep the tokens whose probability is at least min(e, sqrt(e) * exp(-entropy))."""
 
     _op = Op.ETA
-    e: Setting = setting(share(off=0), "eta_cutoff")
+    e: Setting = main_setting(_op, SHARE)
     min_tokens_to_keep: Setting = _fewest()
 
 
@@ -90,7 +89,7 @@ class TopH(Stage):
     """Of the 100 best tokens, keep the best ones that make up at most h of their entropy."""
 
     _op = Op.TOP_H
-    h: Setting = setting(positive_share(off=0), "top_h")
+    h: Setting = main_setting(_op, POSITIVE_SHARE)
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,28 +97,29 @@ class TopNSigma(Stage):
     """Keep the scores within n standard deviations of the best one. 0 is off."""
 
     _op = Op.TOP_N_SIGMA
-    n: Setting = setting(not_negative(off=0), "top_n_sigma")
+    n: Setting = main_setting(_op, NOT_NEGATIVE)
 
 
 @dataclass(frozen=True, repr=False)
 class XTC(Stage):
     """With some probability, drop all tokens that reach the threshold but the least likely.
 
-    Ids in `special_tokens` are never dropped. Nothing is dropped if fewer than
+    Ids in `special_tokens` and `end_tokens` are never dropped. Nothing is dropped if fewer than
     `min_tokens_to_keep` would be left.
     """
 
     _op = Op.XTC
-    probability: Setting = setting(share(off=0), "xtc_probability")
-    threshold: Setting = setting(positive_share(), "xtc_threshold", default=0.1)
+    probability: Setting = main_setting(_op, SHARE)
+    threshold: Setting = setting(POSITIVE_SHARE, "xtc_threshold", default=0.1)
     min_tokens_to_keep: Setting = _fewest()
     keep_ties: bool = switch()
     special_tokens: Collection[int] = field(default=(), kw_only=True)
+    end_tokens: Collection[int] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ids = token_ids("XTC's special_tokens", self.special_tokens)
-        self._set("special_tokens", tuple(sorted(set(ids))))
+        for name in "special_tokens", "end_tokens":
+            self._set(name, tuple(sorted(set(token_ids(f"XTC's {name}", getattr(self, name))))))
 
     def _step(self) -> Step:
-        return super()._step()._replace(ids=tuple(self.special_tokens))
+        return super()._step()._replace(ids=tuple(sorted({*self.special_tokens, *self.end_tokens})))

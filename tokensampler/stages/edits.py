@@ -1,96 +1,107 @@
 """Stages that change some scores. Ids beyond the row are passed over."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from tokensampler.plan import Op, Step
-from tokensampler.stages.base import Stage, setting
+from tokensampler.stages.base import Stage, main_setting, setting, switch
 from tokensampler.stages.settings import (
     COUNT,
+    NOT_NEGATIVE,
     WINDOW,
     Rule,
-    Setting,
+    as_step_ids,
     bias_amount,
-    not_negative,
     token_ids,
+    token_sequences,
 )
+from tokensampler.typing import Setting
 
-_FACTOR = Rule("a finite number above 0", lambda x: x > 0, off=1)
-_AMOUNT = Rule("a finite number", lambda _: True, off=0)
+_FACTOR = Rule("a finite number above 0", lambda x: x > 0)
+_AMOUNT = Rule("a finite number", lambda _: True)
 _BASE = Rule("a finite number, 1 or more", lambda x: x >= 1)
-_LONGEST_BREAKER = 256  # the search takes up to the history's length times this
 
 
 def _window() -> Any:
     return setting(WINDOW, default=None)
 
 
-class HistoryStage(Stage):
-    """A stage that reads the last `window` tokens of the history, or all of it for None."""
+def _penalize_prompt() -> Any:
+    return switch(default=True, name="penalize_prompt")
+
+
+class _Penalty(Stage):
+    """It reads the last `window` tokens of the history, or all of it for None.
+
+    With `penalize_prompt=False` it reads only those of them that were generated.
+    """
+
+    def _step(self) -> Step:
+        step = super()._step()
+        needed = self._op.settings.index("window") + 1
+        return (
+            step if any(step.settings[needed:]) else step._replace(settings=step.settings[:needed])
+        )
 
 
 @dataclass(frozen=True, repr=False)
-class RepetitionPenalty(HistoryStage):
-    """For each token seen, divide a positive score by `penalty` and multiply a negative one."""
+class RepetitionPenalty(_Penalty):
+    """For each token seen, divide a positive score by `penalty` and multiply a negative one.
+
+    With `normalized`, multiply its log-probability, so that an offset of the row does not matter.
+    """
 
     _op = Op.REPETITION_PENALTY
-    penalty: Setting = setting(_FACTOR, "repetition_penalty")
+    penalty: Setting = main_setting(_op, _FACTOR)
     window: Setting = _window()
+    penalize_prompt: bool = _penalize_prompt()
+    normalized: bool = switch()
 
 
 @dataclass(frozen=True, repr=False)
-class PresencePenalty(HistoryStage):
+class PresencePenalty(_Penalty):
     """Subtract `penalty` from the score of each token seen."""
 
     _op = Op.PRESENCE_PENALTY
-    penalty: Setting = setting(_AMOUNT, "presence_penalty")
+    penalty: Setting = main_setting(_op, _AMOUNT)
     window: Setting = _window()
+    penalize_prompt: bool = _penalize_prompt()
 
 
 @dataclass(frozen=True, repr=False)
-class FrequencyPenalty(HistoryStage):
+class FrequencyPenalty(_Penalty):
     """Subtract `penalty` from a token's score for each time that it was seen."""
 
     _op = Op.FREQUENCY_PENALTY
-    penalty: Setting = setting(_AMOUNT, "frequency_penalty")
+    penalty: Setting = main_setting(_op, _AMOUNT)
     window: Setting = _window()
+    penalize_prompt: bool = _penalize_prompt()
 
 
 @dataclass(frozen=True, repr=False)
-class DRY(HistoryStage):
+class DRY(_Penalty):
     """Subtract multiplier * base^(length - allowed_length) from a token that extends a repeat.
 
     A breaker is a token id or a sequence of ids, and no repeat reaches back across one.
     """
 
     _op = Op.DRY
-    multiplier: Setting = setting(not_negative(off=0))
+    multiplier: Setting = main_setting(_op, NOT_NEGATIVE)
     base: Setting = setting(_BASE, default=1.75)
     allowed_length: Setting = setting(COUNT, default=2)
     window: Setting = _window()
-    breakers: Collection[Any] = field(default=(), kw_only=True)
+    breakers: Collection[int | Sequence[int]] = field(default=(), kw_only=True)
+    penalize_prompt: bool = _penalize_prompt()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        name = "DRY's breakers"
-        given = self.breakers.tolist() if hasattr(self.breakers, "tolist") else self.breakers
-        if isinstance(given, str) or not isinstance(given, Iterable):
-            raise TypeError(f"{name} must be token ids or sequences of them, but is {given!r}")
-        breakers = {token_ids(name, [b] if isinstance(b, int | np.integer) else b) for b in given}
-        if () in breakers:
-            raise ValueError(f"{name} must each hold a token id, but one is empty")
-        if (longest := max(map(len, breakers), default=0)) > _LONGEST_BREAKER:
-            raise ValueError(
-                f"{name} must each hold at most {_LONGEST_BREAKER} ids, but one holds {longest}"
-            )
-        self._set("breakers", tuple(sorted(breakers)))
+        self._set("breakers", token_sequences("DRY's breakers", self.breakers))
 
     def _step(self) -> Step:
-        return super()._step()._replace(ids=tuple(i for b in self.breakers for i in (*b, -1)))
+        return super()._step()._replace(ids=as_step_ids(self.breakers))
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,30 +109,41 @@ class LogitBias(Stage):
     """Add `bias[id]` to the score of each id. -inf bans the token."""
 
     _op = Op.BIAS
-    bias: Any  # a mapping, which is kept as sorted pairs so that it cannot change
+    # It is kept as sorted pairs, so that it cannot change. An id may be text, as JSON spells it.
+    bias: Mapping[int, float] | Mapping[str, float] | tuple[tuple[int, float], ...]
 
     def __post_init__(self) -> None:
-        pairs = self.bias
+        pairs: Any = self.bias
         if isinstance(pairs, tuple) and all(isinstance(p, tuple) and len(p) == 2 for p in pairs):
             pairs = dict(pairs)
         if not isinstance(pairs, Mapping):
             raise TypeError(f"logit_bias must map token ids to numbers, but is {self.bias!r}")
-        ids = token_ids("logit_bias", pairs.keys())
+        ids = token_ids("logit_bias", map(_id_from_json, pairs))
+        if len(set(ids)) < len(ids):
+            raise ValueError(f"logit_bias must name each id once, but is {self.bias!r:.60}")
         amounts = [bias_amount("logit_bias", amount) for amount in pairs.values()]
         self._set("bias", tuple(sorted(zip(ids, amounts, strict=True))))
 
     def __repr__(self) -> str:
-        return f"LogitBias({dict(self.bias)})"
+        return f"LogitBias({self._as_dict()})"
 
     def _step(self) -> Step:
-        return Step(self._op, (), tuple(i for i, _ in self.bias), tuple(b for _, b in self.bias))
+        bias = self._as_dict()
+        return Step(self._op, (), tuple(bias), tuple(bias.values()))
+
+    def _as_dict(self) -> dict[int, float]:
+        return dict(cast("tuple[tuple[int, float], ...]", self.bias))
+
+
+def _id_from_json(key: object) -> object:
+    return int(key) if isinstance(key, str) and re.fullmatch("[0-9]{1,9}", key) else key
 
 
 @dataclass(frozen=True, repr=False)
 class BannedTokens(Stage):
     """Mask these ids."""
 
-    _op = Op.BIAS
+    _op, _keyword = Op.BIAS, "banned_tokens"
     ids: Collection[int]
 
     def __post_init__(self) -> None:

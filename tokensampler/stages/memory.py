@@ -1,21 +1,24 @@
-"""Stages that learn from the tokens drawn so far."""
+"""Stages that learn from the tokens drawn so far.
+
+Each has one number of state for each row. It sees the draw, so it ends the chain.
+"""
 
 from dataclasses import dataclass
 
 from tokensampler.plan import Op
 from tokensampler.stages.base import Stage, setting
-from tokensampler.stages.settings import Rule, Setting, share
+from tokensampler.stages.settings import (
+    SHARE,
+    Rule,
+)
+from tokensampler.typing import Setting
 
 _BITS = Rule("from 0 to 1,000", lambda x: 0 <= x <= 1000)
 _DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
 
 
-class MemoryStage(Stage):
-    """A stage with one number of state for each row. It sees the draw, so it ends the chain."""
-
-
 @dataclass(frozen=True, repr=False)
-class Mirostat(MemoryStage):
+class Mirostat(Stage):
     """Mirostat 2: steer the cut so that tokens have `tau` bits of surprise on average."""
 
     _op = Op.MIROSTAT
@@ -24,9 +27,9 @@ class Mirostat(MemoryStage):
 
 
 @dataclass(frozen=True, repr=False)
-class AdaptiveP(MemoryStage):
+class AdaptiveP(Stage):
     """Favour tokens so that the chosen ones have probability `target` on a moving average."""
 
     _op = Op.ADAPTIVE_P
-    target: Setting = setting(share())
+    target: Setting = setting(SHARE)
     decay: Setting = setting(_DECAY, default=0.9)

@@ -4,16 +4,13 @@ import math
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from tokensampler.plan import VOCABULARY_LIMIT
+from tokensampler.plan import UNLIMITED, VOCABULARY_LIMIT
 
-Setting: TypeAlias = Any
-"""A number, or a sequence or array with one for each row. None turns a stage off for that row."""
-
-UNLIMITED = 2.0**53  # a count that no row or history reaches
+LONGEST_SEQUENCE = 256  # a search for sequences takes up to the history's length times this
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Rule:
     off: float | None = None  # what None stands for, where it is allowed
     integer: bool = False
 
-    def check(self, name: str, value: Setting) -> Setting:
+    def check(self, name: str, value: Any) -> Any:
         """The value as a plain number, None, or nested tuples of those."""
         checked = self._check(name, value)
         try:
@@ -34,7 +31,7 @@ class Rule:
             raise ValueError(f"{name} must have a value for each row, but is empty")
         return checked
 
-    def as_numbers(self, value: Setting) -> Setting:
+    def as_numbers(self, value: Any) -> Any:
         """A checked value as a plan holds it."""
         if isinstance(value, tuple):
             return tuple(map(self.as_numbers, value))
@@ -42,7 +39,7 @@ class Rule:
             return self.off
         return float(min(value, UNLIMITED) if self.integer else value)
 
-    def _check(self, name: str, value: Setting) -> Setting:
+    def _check(self, name: str, value: Any) -> Any:
         if hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, list | tuple | range):
@@ -59,19 +56,11 @@ class Rule:
         return int(number) if self.integer else float(number)
 
 
-def share(off: float | None = None) -> Rule:
-    return Rule("from 0 to 1", lambda x: 0 <= x <= 1, off)
-
-
-def positive_share(off: float | None = None) -> Rule:
-    return Rule("above 0 and at most 1", lambda x: 0 < x <= 1, off)
-
-
-def not_negative(off: float | None = None) -> Rule:
-    return Rule("a finite number, 0 or more", lambda x: x >= 0, off)
-
-
+SHARE = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
+POSITIVE_SHARE = Rule("above 0 and at most 1", lambda x: 0 < x <= 1)
+NOT_NEGATIVE = Rule("a finite number, 0 or more", lambda x: x >= 0)
 COUNT = Rule("a whole number, 1 or more", lambda x: x >= 1, integer=True)
+LENGTH = Rule("a whole number, 0 or more", lambda x: x >= 0, integer=True)
 WINDOW = Rule("a whole number, 0 or more, or None for all", lambda x: x >= 0, UNLIMITED, True)
 
 
@@ -80,7 +69,9 @@ def token_ids(name: str, ids: Any) -> tuple[int, ...]:
         ids = ids.tolist()
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise TypeError(f"{name} must be a collection of token ids, but is {ids!r}")
-    ids = tuple(ids)
+    ids = list(ids)
+    if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < VOCABULARY_LIMIT:
+        return tuple(ids)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise TypeError(f"{name} must hold integer token ids, but holds {token!r}")
@@ -89,11 +80,34 @@ def token_ids(name: str, ids: Any) -> tuple[int, ...]:
     return tuple(map(int, ids))
 
 
-def prompt_ids(prompt: Any) -> tuple[int, ...] | None:
-    """One prompt, which may come as the [1, n] array that return_tensors= gives."""
+def token_sequence(name: str, ids: Any) -> tuple[int, ...]:
+    """Some ids in order, or one by itself."""
+    sequence = token_ids(name, [ids] if isinstance(ids, int | np.integer) else ids)
+    if not sequence:
+        raise ValueError(f"{name} must each hold a token id, but one is empty")
+    if len(sequence) > LONGEST_SEQUENCE:
+        raise ValueError(
+            f"{name} must each hold at most {LONGEST_SEQUENCE} ids, but one holds {len(sequence)}"
+        )
+    return sequence
+
+
+def token_sequences(name: str, given: Any) -> tuple[tuple[int, ...], ...]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be token ids or sequences of them, but is {given!r}")
+    return tuple(sorted({token_sequence(name, ids) for ids in given}))
+
+
+def as_step_ids(sequences: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(token for sequence in sequences for token in (*sequence, -1))
+
+
+def prompt_ids(prompt: Any, name: str = "prompt") -> tuple[int, ...] | None:
+    """One sequence, which may come as the [1, n] array that return_tensors= gives."""
     if len(getattr(prompt, "shape", ())) == 2 and prompt.shape[0] == 1:
         prompt = prompt[0]
-    return None if prompt is None else token_ids("prompt", prompt)
+    return None if prompt is None else token_ids(name, prompt)
 
 
 def bias_amount(name: str, amount: Any) -> float:

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokensampler.plan import Op, Plan
-from tokensampler.stages.base import Stage, setting
-from tokensampler.stages.settings import Setting, not_negative
+from tokensampler.stages.base import Stage, main_setting, setting
+from tokensampler.stages.settings import (
+    NOT_NEGATIVE,
+)
+from tokensampler.typing import Setting
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,7 +17,7 @@ class Temperature(Stage):
     """Divide the scores by `value`. 0 keeps only the best token."""
 
     _op = Op.TEMPERATURE
-    value: Setting = setting(not_negative(off=1), "temperature")
+    value: Setting = main_setting(_op, NOT_NEGATIVE)
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,9 +25,9 @@ class DynamicTemperature(Stage):
     """A temperature from `low` to `high`, as the entropy goes from none to the most possible."""
 
     _op = Op.DYNAMIC_TEMPERATURE
-    low: Setting = setting(not_negative())
-    high: Setting = setting(not_negative())
-    exponent: Setting = setting(not_negative(), default=1.0)
+    low: Setting = setting(NOT_NEGATIVE)
+    high: Setting = setting(NOT_NEGATIVE)
+    exponent: Setting = setting(NOT_NEGATIVE, default=1.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

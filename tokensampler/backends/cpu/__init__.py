@@ -1,34 +1,40 @@
 """The native SIMD back end. `core/` is C++ that knows no Python; `binding/` joins the two."""
 
+import math
 import numbers
 import os
 import weakref
-from operator import attrgetter
-from typing import Any
 
-from tokensampler.backends.cpu import _core as _core
+import numpy as np
+
+from tokensampler import _core as _core
 from tokensampler.plan import Batch, Outcome, Plan, Want
 
 MOST_THREADS = 1024
 
-Counter = _core.Counter
-batch_fields, outcome_fields = attrgetter(*Batch.__slots__), attrgetter(*Outcome.__slots__)
-
-_native_plans: "weakref.WeakKeyDictionary[Plan, Any]" = weakref.WeakKeyDictionary()
+_native_plans: "weakref.WeakKeyDictionary[Plan, _core.Plan]" = weakref.WeakKeyDictionary()
 
 
-def native_plan(plan: Plan) -> Any:
-    native = _native_plans.get(plan)
-    if native is None:
-        steps = [(int(step.op), step.ids, step.values) for step in plan.steps]
-        settings = [] if plan.shape else plan.settings.ravel().tolist()
-        native = _native_plans[plan] = _core.Plan(steps, settings)
-    return native
+def native_plan(plan: Plan) -> _core.Plan:
+    if plan not in _native_plans:
+        steps = [(step.op.value, step.op.kind.value, step.ids, step.values) for step in plan.steps]
+        rows = math.prod(plan.shape)
+        if rows > 1 and len(plan.shape) > 1:  # then each batch brings its own table
+            rows = 0
+        settings = plan.settings.ravel().tolist() if rows else []
+        _native_plans[plan] = _core.Plan(steps, settings, rows, plan.reach, plan.needs_history)
+    return _native_plans[plan]
 
 
 def run(plan: Plan, batch: Batch, want: Want) -> Outcome:
-    outcome = Outcome.blank(plan, batch.scores.shape, want)
-    native_plan(plan).run(batch_fields(batch), outcome_fields(outcome))
+    seed, stream, position = batch.keys.T
+    outcome = _core.run(
+        *(native_plan(plan), batch.scores, True, seed, stream, position, batch.generated),
+        *(batch.history, batch.mask, batch.state, want, None, batch.settings, batch.given),
+    )
+    if outcome is None:
+        raise ValueError("a table of the batch does not fit its scores")
+    outcome.token, outcome.status = np.asarray(outcome.token), np.asarray(outcome.status)
     return outcome
 
 
@@ -44,7 +50,7 @@ def set_num_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """The most threads that a call uses: at first, one for each core that the process may use."""
-    return int(_core.thread_limit())
+    return _core.thread_limit()
 
 
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

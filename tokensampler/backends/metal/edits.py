@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tokensampler.arrays import Array
 from tokensampler.backends.metal.tables import word_table
-from tokensampler.plan import Op, Step
+from tokensampler.plan import Op, Step, sequences_in
 from tokensampler.reference.arithmetic import FACTOR_LIMIT, FLOAT32_MAX, limit_factor
-from tokensampler.reference.edits import flush, power, split_breakers
+from tokensampler.reference.edits import flush, power
 
 _WINDOWED = {Op.REPETITION_PENALTY: 1, Op.PRESENCE_PENALTY: 0, Op.FREQUENCY_PENALTY: 0, Op.DRY: 0}
 """The steps whose last setting is a window, and the first setting that turns each off."""
@@ -35,6 +35,8 @@ class _Edit(NamedTuple):
 
 
 def lack(step: Step) -> str | None:
+    if step.op in _WINDOWED and step.op.settings[len(step.settings) - 1] != "window":
+        return "penalties that are normalized or spare the prompt"
     if step.op == Op.DRY:
         for multiplier, base, allowed in np.broadcast(*map(np.transpose, step.settings[:3])):
             if multiplier and allowed + _growth(multiplier / FACTOR_LIMIT, base) > LONGEST_REPEAT:
@@ -120,7 +122,7 @@ def _dry(step: Step, temperature: float) -> _Edit:
     multiplier, base, allowed, _ = step.settings
     powers = range(math.ceil(_growth(multiplier * temperature, base)) + 1)
     amounts = _tempered([-multiplier * power(base, n) for n in powers], temperature)
-    breakers = sorted(split_breakers(step.ids))
+    breakers = sorted(sequences_in(step.ids))
     lengths = [len(breaker) for breaker in breakers]
     data = [
         int(allowed),

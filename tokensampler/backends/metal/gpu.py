@@ -15,6 +15,9 @@ from tokensampler.plan import Outcome, Plan, Want
 class Metal(MetalBackend):
     framework = "mlx"
 
+    def available(self) -> bool:
+        return device.available()
+
     def require(self) -> None:
         if not device.available():
             raise RuntimeError(
@@ -25,6 +28,8 @@ class Metal(MetalBackend):
     def declines(
         self, plans: Sequence[Plan], request: Request, want: Want, asked: bool
     ) -> str | None:
+        if want.surprise or want.spread:
+            return "only the CPU scores given tokens"
         if not asked:
             if not device.available():
                 return device.why_missing()

@@ -1,58 +1,143 @@
+// The one way in to the sampler's kernels.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "binding/buffer.h"
-#include "binding/plan.h"
+#include <algorithm>
+
+#include "binding/arguments.h"
 
 namespace tokensampler {
 namespace {
 
-using StepFields = std::tuple<int, std::vector<int32_t>, std::vector<double>>;
+using namespace nb::literals;
+using StepFields = std::tuple<int, int, std::vector<int32_t>, std::vector<double>>;
 
-Plan make_plan(const std::vector<StepFields>& steps, const std::vector<double>& settings) {
-  Plan plan = {{}, settings};
-  for (const auto& [op, ids, values] : steps) plan.steps.emplace_back(Op(op), ids, values);
-  return plan;
+// These live as long as the process.
+PyTypeObject* outcome_type;
+PyObject *no_arguments, *token_name, *status_name;
+
+void make_plan(Plan* place, const std::vector<StepFields>& steps, std::vector<double> settings,
+               size_t settings_rows, size_t reach, bool needs_history) {
+  if (settings_rows && settings.size() != settings_rows * steps.size() * kSettingsPerStep) {
+    throw nb::value_error("the settings do not fit the steps");
+  }
+  Plan plan = {{}, std::move(settings), settings_rows, reach, needs_history};
+  for (const auto& [op, kind, ids, values] : steps) {
+    plan.steps.emplace_back(Op(op), Kind(kind), ids, values);
+  }
+  new (place) Plan(std::move(plan));
 }
 
-template <class T>
-Table<T> table(const Buffer& buffer, size_t rows) {
-  if (buffer.rank() == 0 || rows == 0) return {};
-  const size_t entries = buffer.extent(0);
-  if (entries == 0 || rows % entries) throw nb::value_error("a table does not fit the rows");
-  return {buffer.items<T>(buffer.count()), entries, buffer.count() / entries};
-}
+// A plan.Outcome, and the places in it that the kernels fill.
+class Result {
+ public:
+  Result(const Scores& scores, Outcome& places)
+      : object(owned(outcome_type->tp_new(outcome_type, no_arguments, nullptr))),
+        scores_(scores),
+        places_(places) {
+    places.token = &token_, places.status = &status_;
+    if (scores.rank == 1) return;
+    set(token_name, new_array(scores.rank - 1, scores.shape, places.token));
+    set(status_name, new_array(scores.rank - 1, scores.shape, places.status));
+  }
 
-// Takes the fields of a plan.Batch and fills those of a plan.Outcome, each in their order.
-void run_batch(const Plan& plan, nb::tuple batch, nb::tuple outcome) {
-  if (batch.size() != 6 || outcome.size() != 11) throw nb::value_error("a field is missing");
-  const auto input = [&](int field) { return Buffer(batch[field], Buffer::kInput); };
-  const auto output = [&](int field) { return Buffer(outcome[field], Buffer::kOutput); };
-  const Buffer scores(batch[0], Buffer::kAnyStrides),
-      settings = input(1), keys = input(2), history = input(3), mask = input(4), state = input(5);
-  const Buffer token = output(0), status = output(1), next = output(2), mass = output(3),
-               weight = output(4), cut = output(5), top_ids = output(6), top_weights = output(7),
-               weights = output(8), edited = output(9), temperature = output(10);
+  // An array with the leading shape of the scores, and then this many items if that is not 0.
+  template <class T>
+  void add(const char* name, T*& items, size_t each = 0) {
+    npy_intp shape[NPY_MAXDIMS];
+    *std::copy_n(scores_.shape, scores_.rank - 1, shape) = each;
+    object.attr(name) = new_array(scores_.rank - !each, shape, items);
+  }
 
-  const Scores view = scores.scores();
-  const size_t rows = view.rows(), all = rows * view.width();
-  const size_t top = rows ? top_ids.count() / rows : 0;
-  const Job job = {
-      plan.steps,
-      {view, table<double>(settings, rows), table<uint64_t>(keys, rows),
-       table<int64_t>(history, rows), table<int32_t>(mask, rows), table<double>(state, rows)},
-      {token.items<int64_t>(rows), status.items<uint8_t>(rows), next.items<double>(rows),
-       mass.items<uint64_t>(rows), weight.items<uint64_t>(rows), cut.items<int64_t>(rows), top,
-       top_ids.items<int64_t>(rows * top), top_weights.items<uint64_t>(rows * top),
-       weights.items<uint64_t>(all), edited.items<float>(all), temperature.items<double>(rows)}};
-  const nb::gil_scoped_release unlocked;
-  run(job);
+  void add_wanted(nb::handle want) {
+    const auto wants = [=](const char* name) { return want.attr(name).is(Py_True); };
+    if (wants("mass")) {
+      add("mass", places_.mass), add("weight", places_.weight), add("cut", places_.cut);
+    }
+    if ((places_.top = nb::cast<size_t>(want.attr("top")))) {
+      add("top_ids", places_.top_ids, places_.top);
+      add("top_weights", places_.top_weights, places_.top);
+    }
+    if (wants("weights")) add("weights", places_.weights, scores_.width());
+    if (wants("scores")) {
+      add("scores", places_.scores, scores_.width()), add("temperature", places_.temperature);
+    }
+    if (wants("surprise")) add("surprise", places_.surprise);
+    if (wants("spread")) add("entropy", places_.entropy), add("kept", places_.kept);
+  }
+
+  // Says whether every row is sound.
+  bool finish() {
+    if (scores_.rank == 1)
+      set(token_name, new_scalar(token_)), set(status_name, new_scalar(status_));
+    return std::all_of(places_.status, places_.status + scores_.rows(), std::logical_not());
+  }
+
+  const nb::object object;
+
+ private:
+  void set(PyObject* name, nb::handle value) {
+    if (PyObject_SetAttr(object.ptr(), name, value.ptr())) throw nb::python_error();
+  }
+
+  const Scores& scores_;
+  Outcome& places_;
+  int64_t token_ = 0;
+  uint8_t status_ = 0;
+};
+
+nb::object run_call(nb::handle plans, nb::handle scores, bool is_read, nb::handle seed,
+                    nb::handle stream, nb::handle position, nb::handle generated, nb::handle tokens,
+                    nb::handle mask, nb::handle state, nb::handle want, nb::handle on_fault,
+                    nb::handle settings, nb::handle given, const std::optional<Tokens>& drafts) {
+  Job job;
+  job.batch.drafts = drafts ? &*drafts : nullptr;
+  Arguments read(job.batch, !settings.is_none());
+  if (!(read.scores(scores, is_read) && read.plans(plans, settings) &&
+        read.keys(seed, stream, position, generated) && read.mask(mask) && read.state(state) &&
+        read.given(given) && read.tokens(tokens))) {
+    return nb::none();
+  }
+  Result result(job.batch.scores, job.outcome);
+  if (read.has_memory()) result.add("state", job.outcome.state);
+  if (!want.is_none()) result.add_wanted(want);
+  {
+    const nb::gil_scoped_release unlocked;
+    run(job);
+  }
+  if (!result.finish() && !on_fault.is_none()) on_fault(result.object.attr(status_name));
+  return result.object;
 }
 
 }  // namespace
 
 void bind_sampler(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan").def(nb::new_(&make_plan)).def("run", &run_batch);
+  nb::object type = nb::module_::import_("tokensampler.plan").attr("Outcome");
+  outcome_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  no_arguments = PyTuple_New(0);
+  token_name = PyUnicode_InternFromString("token");
+  status_name = PyUnicode_InternFromString("status");
+
+  nb::class_<Plan>(module, "Plan", "A plan.Plan, converted once.")
+      .def("__init__", &make_plan, "steps"_a, "settings"_a, "settings_rows"_a, "reach"_a,
+           "needs_history"_a);
+  module.def(
+      "run", &run_call, "plans"_a, "scores"_a.none(), "is_read"_a, "seed"_a.none(),
+      "stream"_a.none(), "position"_a.none(), "generated"_a.none(), "tokens"_a.none(),
+      "mask"_a.none(), "state"_a.none(), "want"_a.none(), "on_fault"_a.none(),
+      "settings"_a = nb::none(), "given"_a = nb::none(), "drafts"_a = nb::none(),
+      nb::sig("def run(plans: Plan | collections.abc.Sequence[Plan | None], scores: object, "
+              "is_read: bool, seed: object, stream: object, position: object, generated: object, "
+              "tokens: object, mask: object, state: object, want: tokensampler.plan.Want | None, "
+              "on_fault: collections.abc.Callable[[numpy.typing.NDArray[numpy.uint8]], None] "
+              "| None, settings: object = None, given: object = None, "
+              "drafts: collections.abc.Sequence[int] | None = None) "
+              "-> tokensampler.plan.Outcome | None"),
+      "Draw for each row, or give None if some argument has to be lowered to a table first.\n\n"
+      "With `is_read`, uint16 scores are bfloat16. With `settings`, the arguments are the tables\n"
+      "of a Batch. A row whose plan is None is left out. `on_fault` gets the status if any row\n"
+      "is flagged.");
 }
 
 }  // namespace tokensampler

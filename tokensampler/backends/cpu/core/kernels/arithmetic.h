@@ -76,13 +76,18 @@ struct Scale {
     }
   }
 
+  // Only a score that has changed since the top was found can be out of range.
+  static TS_INLINE Floats finished(Floats weights) {
+    return round(lesser(greater(weights, Floats{}), splat(float(kTopWeight))));
+  }
+
   TS_INLINE void weigh(const float* scores, size_t count, float* weights) const {
-    each_weight(scores, count, [=](size_t i, Floats weight) { store(weights + i, round(weight)); });
+    each_weight(scores, count, [=](size_t i, Floats raw) { store(weights + i, finished(raw)); });
   }
 
   // A weight has at most 24 significant bits, so a float holds it exactly.
   TS_INLINE Floats weight(Floats scores) const {
-    return round(scaled_exp2(level(scores), kWeightBits));
+    return finished(scaled_exp2(level(scores), kWeightBits));
   }
   Mass weight(float score) const { return Mass(int64_t(weight(splat(score))[0])); }
 };

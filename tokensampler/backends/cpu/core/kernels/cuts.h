@@ -75,7 +75,8 @@ inline void typical(Workspace& work, double p, double fewest, bool keep_ties) {
     float* nearness = work.values.reserve(list.size);
     for (size_t i = 0; i < list.size; i += kLanes) {
       const Floats x = load(list.scores.data() + i);
-      store(nearness + i, x > -kInfinity ? -abs(-scale.level(x) - mean) : x);
+      const Floats depth = min((scale.top - x) * scale.factor, splat(kFloatMax));
+      store(nearness + i, x > -kInfinity ? -abs(depth - mean) : x);
     }
     if (!all && (double(list.size) <= fewest || total_of(weights, list.size) <= bar)) continue;
     const auto cut_at = [&](Edge edge) { return Cut{edge.value, list.ids[edge.index]}; };
@@ -86,7 +87,7 @@ inline void typical(Workspace& work, double p, double fewest, bool keep_ties) {
     }
     if (!all && cut.score < -reach) continue;
     list.keep(nearness, cut.with_ties(keep_ties));
-    return row.adopt_list();
+    return row.adopt_list(), expect(std::isfinite(row.top()));
   }
 }
 
@@ -99,6 +100,7 @@ inline void top_h(Workspace& work, double h) {
   for (size_t i = 0; i < ranked.size(); ++i) {
     const Floats x = splat(ranked[i].score), weight = scale.weight(x);
     sums.mass += int64_t(weight[0]);
+    expect(ranked[i].score <= scale.top);
     sums.moments += int64_t(round(moment(x, weight, scale))[0]);
     through[i] = sums;
   }
@@ -117,6 +119,7 @@ inline void top_n_sigma(Workspace& work, double n) {
   if (n == 0) return;
   Row& row = work.row;
   const float half_top = row.top() * 0.5f, widest = half_top - last_survivor(row).score * 0.5f;
+  expect(std::isfinite(widest));
   int magnitude;
   std::frexp(std::max(double(widest), 0x1p-64), &magnitude);
   const float unit = std::ldexp(1.0f, kGridBits - magnitude);
@@ -136,11 +139,13 @@ inline void top_n_sigma(Workspace& work, double n) {
       const Doubles a = read_doubles(grid + i), b = read_doubles(grid + i + kLanes / 2);
       sums += a + b, squares += a * a + b * b;
     }
+    expect(sum_of_lanes(squares) < 0x1p48);
     size += sum_of_lanes(survivors);
     first += int64_t(sum_of_lanes(sums)), second += int64_t(sum_of_lanes(squares));
   });
   const __uint128_t variance = __uint128_t{size} * second - __uint128_t{first} * first;
   const double bar = n * (1 + kSlack) * (std::sqrt(double(variance)) / double(size));
+  expect(bar >= 0);
   row.keep({least_score(row.top(), [&](float x) { return on_grid(splat(x))[0] <= bar; })});
 }
 
@@ -169,6 +174,7 @@ inline void xtc(Workspace& work, const double* settings, const Step& step, Key k
       change(token.id, [](float) { return -kInfinity; });
     }
   });
+  expect(std::isfinite(row.top()));
 }
 
 }  // namespace tokensampler::TS_ISA

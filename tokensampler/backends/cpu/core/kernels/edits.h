@@ -1,53 +1,30 @@
 // The edits of reference/edits.py. Their cost follows the ids that they touch, not the row.
 #pragma once
 
-#include "core/job.h"
-#include "core/kernels/workspace.h"
+#include "core/kernels/measures.h"
+#include "core/kernels/past.h"
 
 namespace tokensampler::TS_ISA {
 
-struct History {
-  const int64_t* tokens;  // negative ids are padding
-  size_t length;
-};
-
-inline float flush(float x) { return std::abs(x) < std::numeric_limits<float>::min() ? 0.0f : x; }
-
-// What adds an amount to a tempered score.
-inline auto adding(double amount, const Row& row) {
-  const float scaled = flush(limit_float(amount * row.temperature));
-  return [=](float score) { return flush(flush(score) + scaled); };
+inline void ban(Row& row, const TokenSet& tokens) {
+  row.penalize({&tokens, Penalty::Action::kBan});
 }
 
-// The last `window` tokens, newest first.
-inline const std::vector<int64_t>& recent(Workspace& work, History history, double window) {
-  const size_t most = size_t(std::min(window, double(history.length)));
-  work.recent.resize(most);
-  size_t count = 0;
-  for (size_t i = history.length; i > 0 && count < most; --i) {
-    if (history.tokens[i - 1] >= 0) work.recent[count++] = history.tokens[i - 1];
-  }
-  work.recent.resize(count);
-  return work.recent;
-}
-
-// Changes the score of each token in the window by what `edit_for(how often it occurs)` returns.
-template <class EditFor>
-void penalise(Workspace& work, History history, double window, EditFor edit_for) {
-  const std::vector<int64_t>& tokens = recent(work, history, window);
-  work.tally.start(tokens.size());
-  for (const int64_t token : tokens) ++work.tally[token];
-  work.row.edit([&](auto change) {
-    for (const auto [token, count] : work.tally.entries()) change(token, edit_for(count));
+template <class Ids>
+void ban_each(Row& row, const Ids& tokens) {
+  if (tokens.empty()) return;
+  row.edit([&](auto change) {
+    for (const auto token : tokens) change(token, [](float) { return -kInfinity; });
   });
 }
 
 inline void bias(Row& row, const Step& step) {
+  if (step.banned.words()) return ban(row, step.banned);
   row.edit([&](auto change) {
     for (size_t i = 0; i < step.ids.size(); ++i) {
-      const auto add = adding(step.values[i], row);
+      const float amount = untempered(step.values[i], row.temperature);
       const bool bans = step.values[i] == -kInfinity;
-      change(step.ids[i], [&](float score) { return bans ? -kInfinity : add(score); });
+      change(step.ids[i], [=](float score) { return bans ? -kInfinity : add_to(score, amount); });
     }
   });
 }
@@ -61,47 +38,54 @@ inline void allow(Row& row, const Step& step) {
   row.adopt_list();
 }
 
-inline void repetition_penalty(Workspace& work, History history, double penalty, double window) {
-  if (penalty == 1) return;
-  const float up = float(limit_factor(penalty)), down = float(1 / limit_factor(penalty));
-  penalise(work, history, window, [=](size_t) {
-    return [=](float score) { return flush(flush(score) * (flush(score) < 0 ? up : down)); };
-  });
+// A score less `zero` is a tempered log-probability, which the penalty multiplies.
+inline void penalize_logprobs(Row& row, const TokenSet& tokens, float factor) {
+  if (std::isinf(row.top())) return;
+  const float zero = limit_float(row.top() + log2_mass(total_mass(row)) * kLn2 * row.temperature);
+  row.edit_each(tokens, [=](float score, size_t) { return flush(zero + (score - zero) * factor); });
 }
 
-inline void count_penalty(Workspace& work, History history, double penalty, double window,
+inline void repetition_penalty(Workspace& work, const Inputs& inputs, double penalty, Window window,
+                               bool normalized) {
+  if (penalty == 1) return;
+  const float up = float(limit_factor(penalty)), down = float(1 / limit_factor(penalty));
+  const TokenSet& tokens = seen(work, inputs, window, false);
+  if (normalized) return penalize_logprobs(work.row, tokens, up);
+  work.row.penalize({&tokens, Penalty::Action::kScale, up, down});
+}
+
+inline void count_penalty(Workspace& work, const Inputs& inputs, double penalty, Window window,
                           bool each_time) {
   if (penalty == 0) return;
-  penalise(work, history, window, [&](size_t count) {
-    return adding(-penalty * double(each_time ? count : 1), work.row);
-  });
+  const auto action = each_time ? Penalty::Action::kAddEachTime : Penalty::Action::kAdd;
+  const TokenSet& tokens = seen(work, inputs, window, each_time);
+  work.row.penalize({&tokens, action, 1, 1, -penalty, work.row.temperature});
 }
 
 inline auto first_breaker_from(const Step& step, int64_t token) {
-  return std::partition_point(step.breakers.begin(), step.breakers.end(),
-                              [=](const std::vector<int32_t>& b) { return b[0] < token; });
+  return std::partition_point(step.sequences.begin(), step.sequences.end(),
+                              [=](const Sequence& b) { return b[0] < token; });
 }
 
 // The length of the longest breaker with which these tokens start, or 0. Breakers are sorted, so
 // each token narrows a range of them, in which one that ends there comes first.
-template <class Tokens>
-size_t longest_breaker(const Step& step, Tokens tokens, size_t count) {
-  auto first = step.breakers.begin(), last = step.breakers.end();
+template <class Iterator>
+size_t longest_breaker(const Step& step, Iterator tokens, size_t count) {
+  auto first = step.sequences.begin(), last = step.sequences.end();
   size_t longest = 0;
   for (size_t i = 0; i < count && first != last; ++i) {
-    first = std::partition_point(first, last, [=](const auto& b) { return b[i] < tokens[i]; });
-    last = std::partition_point(first, last, [=](const auto& b) { return b[i] == tokens[i]; });
+    narrow(first, last, i, tokens[i]);
     for (; first != last && first->size() == i + 1; ++first) longest = i + 1;
   }
   return longest;
 }
 
 // How many tokens follow the breaker that starts last (the longest one, if several do).
-inline size_t tokens_since_breaker(const std::vector<int64_t>& newest_first, const Step& step) {
-  for (size_t age = 0; age < newest_first.size() && !step.breakers.empty(); ++age) {
+inline size_t tokens_since_breaker(const Tokens& newest_first, const Step& step) {
+  for (size_t age = 0; age < newest_first.size() && !step.sequences.empty(); ++age) {
     const auto forwards = std::make_reverse_iterator(newest_first.begin() + age + 1);
     const auto b = first_breaker_from(step, *forwards);
-    if (b == step.breakers.end() || b->front() != *forwards) continue;
+    if (b == step.sequences.end() || b->front() != *forwards) continue;
     if (const size_t length = longest_breaker(step, forwards, age + 1)) return age + 1 - length;
   }
   return newest_first.size();
@@ -113,31 +97,25 @@ inline double power(double base, size_t exponent) {
   return result;
 }
 
-inline void dry(Workspace& work, History history, const double* settings, const Step& step) {
+inline void dry(Workspace& work, const Inputs& inputs, const double* settings, const Step& step) {
   const double multiplier = settings[0], base = settings[1], allowed = settings[2];
   if (multiplier == 0) return;
-  const std::vector<int64_t>& tokens = recent(work, history, settings[3]);
-  const size_t size = tokens.size(), limit = tokens_since_breaker(tokens, step);
+  const Tokens& tokens = recent(work, inputs, {settings[3], settings[4] != 0});
+  const size_t limit = tokens_since_breaker(tokens, step);
   if (double(limit) < allowed) return;
 
-  // The Z algorithm: matches[age] is how far the history before that age agrees with its own end.
-  // Within the match that reaches farthest back, [start, reach), earlier answers are reused.
-  size_t* const matches = work.matches.reserve(size);
-  work.tally.start(size);
-  for (size_t age = 1, start = 0, reach = 0; age < size; ++age) {
-    size_t length = age < reach ? std::min(matches[age - start], reach - age) : 0;
-    while (age + length < size && tokens[length] == tokens[age + length]) ++length;
-    matches[age] = length;
-    if (age + length > reach) start = age, reach = age + length;
-    if (double(length) < allowed) continue;
-    size_t& longest = work.tally[tokens[age - 1]];
+  work.tally.clear();
+  each_repeat(work, tokens, size_t(allowed), [&](int64_t next, size_t length) {
+    size_t& longest = work.tally[next];
     longest = std::max(longest, std::min(length, limit));
-  }
+  });
   work.row.edit([&](auto change) {
     for (const auto [token, length] : work.tally.entries()) {
       const auto b = first_breaker_from(step, token);
-      if (b != step.breakers.end() && b->size() == 1 && b->front() == token) continue;
-      change(token, adding(-multiplier * power(base, length - size_t(allowed)), work.row));
+      if (b != step.sequences.end() && b->size() == 1 && b->front() == token) continue;
+      const double penalty = multiplier * power(base, length - size_t(allowed));
+      const float amount = untempered(-penalty, work.row.temperature);
+      change(token, [=](float score) { return add_to(score, amount); });
     }
   });
 }

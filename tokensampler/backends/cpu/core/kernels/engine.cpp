@@ -1,9 +1,11 @@
 // A plan applied to rows: reference/run.py.
 
+#include <stdexcept>
+
 #include "core/job.h"
+#include "core/kernels/controls.h"
 #include "core/kernels/cuts.h"
 #include "core/kernels/draw.h"
-#include "core/kernels/edits.h"
 #include "core/kernels/memory.h"
 #include "core/kernels/report.h"
 
@@ -11,18 +13,26 @@ namespace tokensampler::TS_ISA {
 namespace {
 
 // Whether the row has no distribution. Edits can cause or cure that; other steps cannot run.
-uint8_t fault(const Row& row) {
+uint8_t fault(Row& row) {
   return row.top() == kInfinity ? kInfinite : row.top() == -kInfinity ? kEmpty : 0;
 }
 
-void apply(Workspace& work, const Step& step, const double* s, History history, Key key) {
+Key key_of(const Inputs& inputs) { return {inputs.seed, inputs.stream, inputs.position}; }
+
+// `s` holds the step's settings, in the order that operations.py gives.
+void apply(Workspace& work, const Step& step, const double* s, const Inputs& in) {
   switch (step.op) {
     case Op::kBias: return bias(work.row, step);
     case Op::kAllow: return allow(work.row, step);
-    case Op::kRepetitionPenalty: return repetition_penalty(work, history, s[0], s[1]);
-    case Op::kPresencePenalty: return count_penalty(work, history, s[0], s[1], false);
-    case Op::kFrequencyPenalty: return count_penalty(work, history, s[0], s[1], true);
-    case Op::kDry: return dry(work, history, s, step);
+    case Op::kRepetitionPenalty:
+      return repetition_penalty(work, in, s[0], {s[1], s[2] != 0}, s[3] != 0);
+    case Op::kPresencePenalty: return count_penalty(work, in, s[0], {s[1], s[2] != 0}, false);
+    case Op::kFrequencyPenalty: return count_penalty(work, in, s[0], {s[1], s[2] != 0}, true);
+    case Op::kDry: return dry(work, in, s, step);
+    case Op::kBannedSequences: return banned_sequences(work, in, step);
+    case Op::kNoRepeatNgram: return no_repeat_ngram(work, in, s[0], {s[1]});
+    case Op::kMinTokens: return min_tokens(work, in, s[0], step);
+    case Op::kThinkingBudget: return thinking_budget(work, in, s[0], step);
     case Op::kTemperature: return temperature(work, s[0]);
     case Op::kDynamicTemperature: return dynamic_temperature(work, s[0], s[1], s[2]);
     case Op::kTopK: return s[0] > 0 ? keep_best(work, s[0], s[1] != 0) : void();
@@ -33,64 +43,88 @@ void apply(Workspace& work, const Step& step, const double* s, History history, 
     case Op::kEta: return eta(work, s[0], s[1]);
     case Op::kTopH: return top_h(work, s[0]);
     case Op::kTopNSigma: return top_n_sigma(work, s[0]);
-    case Op::kXtc: return xtc(work, s, step, key);
+    case Op::kXtc: return xtc(work, s, step, key_of(in));
     case Op::kVocabSize:  // applied as the row is opened
     case Op::kMirostat:   // these two are part of the draw
     case Op::kAdaptiveP: return;
   }
+  throw std::invalid_argument("the native core has no step of this number");
 }
 
 // Draws, through the last step if that has memory.
-int32_t finish(Workspace& work, const Job& job, size_t number, const double* settings, Key key) {
-  if (job.steps.empty() || job.steps.back().op < Op::kMirostat) {
-    return fault(work.row) ? 0 : draw(work, key);
-  }
-  const double* s = settings + (job.steps.size() - 1) * kSettingsPerStep;
-  const bool is_mirostat = job.steps.back().op == Op::kMirostat;
-  const Table<double>& before = job.batch.state;
-  double& state = job.outcome.state[number];
-  state = before.entries ? *before.entry(number, job.batch.scores.rows())
-                         : (is_mirostat ? 2 : 1) * s[0];
+int32_t finish(Workspace& work, const Inputs& inputs, double& state) {
+  if (!inputs.plan->has_memory()) return fault(work.row) ? 0 : draw(work, key_of(inputs));
+  const std::vector<Step>& steps = inputs.plan->steps;
+  const double* s = inputs.settings + (steps.size() - 1) * kSettingsPerStep;
+  const bool is_mirostat = steps.back().op == Op::kMirostat;
+  if (std::isnan(state)) state = (is_mirostat ? 2 : 1) * s[0];
   if (fault(work.row)) return 0;
-  return (is_mirostat ? mirostat : adaptive_p)(work, s[0], s[1], key, state);
+  return (is_mirostat ? mirostat : adaptive_p)(work, s[0], s[1], key_of(inputs), inputs.given,
+                                               state);
 }
 
-void run_row(Workspace& work, const Job& job, size_t number, size_t rows) {
-  const Batch& batch = job.batch;
-  const double* settings = batch.settings.entry(number, rows);
-  const uint64_t* parts = batch.keys.entry(number, rows);
-  const Key key = {parts[0], parts[1] + (batch.number_streams ? number : 0), parts[2]};
-  const History history = {batch.history.entry(number, rows), batch.history.width};
-
+void sample(Workspace& work, const Outcome& outcome, size_t number, RowView view,
+            const Inputs& inputs) {
+  const std::vector<Step>& steps = inputs.plan->steps;
+  const size_t width = view.size;
+  if (!steps.empty() && steps[0].op == Op::kVocabSize) {
+    view.size = size_t(std::min(inputs.settings[0], double(view.size)));
+  }
   Row& row = work.row;
-  RowView view = batch.scores.row(number);
-  if (!job.steps.empty() && job.steps[0].op == Op::kVocabSize) {
-    view.size = size_t(std::min(settings[0], double(view.size)));
-  }
+  work.start(view.size, inputs.past.length);
   uint8_t status = row.open(view) ? kNan : 0;
-  if (batch.mask.entries) row.apply_mask(batch.mask.entry(number, rows), batch.mask.width);
-  for (size_t i = 0; i < job.steps.size(); ++i) {
-    if (job.steps[i].op >= Op::kTemperature && fault(row)) break;
-    apply(work, job.steps[i], settings + i * kSettingsPerStep, history, key);
+  if (inputs.mask.given) row.apply_mask(inputs.mask);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (steps[i].kind != Kind::kEdit && steps[i].kind != Kind::kMemory && fault(row)) break;
+    apply(work, steps[i], inputs.settings + i * kSettingsPerStep, inputs);
   }
 
-  const Outcome& outcome = job.outcome;
-  int32_t token = finish(work, job, number, settings, key);
+  double state = inputs.state;
+  int32_t token = finish(work, inputs, state);
   status |= fault(row);
   if (status & kInfinite) token = best_token(row).id, keep_only(row, {kInfinity, token});
-  report_scores(row, outcome, number, batch.scores.width());
+  report_scores(row, outcome, number, width);
   if (fault(row)) keep_only(row, {0, token});  // so that the forced token has all the mass
   outcome.token[number] = token;
   outcome.status[number] = status;
-  report_weights(work, outcome, number, batch.scores.width());
+  if (outcome.state) outcome.state[number] = state;
+  report_weights(work, outcome, number, width, inputs.given < 0 ? token : inputs.given);
+}
+
+// Another thread is writing to the scores or the mask, so draw from a copy that it cannot reach.
+void sample_a_copy(Workspace& work, const Outcome& outcome, size_t number, RowView view,
+                   Inputs inputs) {
+  const Source source(view);
+  std::vector<float> scores(view.size);
+  for (size_t i = 0; i < view.size; ++i) scores[i] = source.at(i);
+  const std::vector<int32_t> words(inputs.mask.words, inputs.mask.words + inputs.mask.count);
+  inputs.mask.words = words.data();
+  view = {reinterpret_cast<const char*>(scores.data()), Format::kFloat32, view.size, sizeof(float)};
+  sample(work, outcome, number, view, inputs);
+}
+
+void run_with(Workspace& work, const Job& job, size_t number, const Inputs& inputs) {
+  if (!inputs.plan) return void(job.outcome.token[number] = job.outcome.status[number] = 0);
+  const RowView view = job.batch.scores.row(number);
+  try {
+    sample(work, job.outcome, number, view, inputs);
+  } catch (const ScoresChanged&) {
+    sample_a_copy(work, job.outcome, number, view, inputs);
+  }
 }
 
 }  // namespace
 
+void run_row(const Job& job, size_t number, const Inputs& inputs) {
+  run_with(*BorrowedWorkspace(), job, number, inputs);
+}
+
 void run_rows(const Job& job, size_t begin, size_t end) {
   const BorrowedWorkspace work;
   const size_t rows = job.batch.scores.rows();
-  for (size_t number = begin; number < end; ++number) run_row(*work, job, number, rows);
+  for (size_t number = begin; number < end; ++number) {
+    run_with(*work, job, number, job.batch.inputs(number, rows));
+  }
 }
 
 }  // namespace tokensampler::TS_ISA

@@ -19,16 +19,19 @@ class Ledger {
   // Adding up to 2^17 doubles is off by less than this share.
   static constexpr double kSumError = 0x1p-32;
 
-  // A block holds its maximum, and up to 127 more weights that exceed it by a last bit at most.
+  // A block holds its known score, and 128 weights that exceed its maximum's by a last bit at most.
   void open(Row& row) {
+    constexpr float kSettledBits = 8;  // blocks so near the top hold most of the mass
     row_ = &row;
+    const Scale scale = row.scale();
+    const float* const known = row.known_maxima(scale.top - kSettledBits / scale.factor);
     double *const lower = lower_.reserve(row.blocks()), *const gap = gap_.reserve(row.blocks());
     std::fill_n(gap + row.blocks(), kLanes, 0.0);  // `refine` reads whole vectors from any block
-    row.scale().each_weight(row.maxima(), row.blocks(), [=](size_t block, Floats weights) {
+    scale.each_weight(row.maxima(), row.blocks(), [&](size_t block, Floats weights) {
       const Floats top = round(weights);
       float both[2 * kLanes];
-      store(both, top);
-      store(both + kLanes, (top + min(top, splat(1))) * float(kBlock));
+      store(both, or_zero(load(known + block) > -kInfinity, top));
+      store(both + kLanes, (top + min(top, splat(1))) * (kBlock + kLastBits));
       for (int i = 0; i < kLanes; i += kHalf) {
         store(lower + block + i, read_doubles(both + i));
         store(gap + block + i, read_doubles(both + kLanes + i));
@@ -62,6 +65,8 @@ class Ledger {
 
  private:
   static constexpr int kHalf = kLanes / 2;
+  static constexpr float kLastBits = 0x1p-6f;  // in weights: far more than 128 last bits
+  static constexpr double kHeaviestBlock = 0x1p48;
 
   template <class Term>
   static TS_INLINE double sum(const double* values, size_t begin, size_t end, Term term) {
@@ -91,8 +96,9 @@ class Ledger {
     count = estimate<Quality::kClose>(estimate<Quality::kRough>(count, bar), bar);
     const Scale scale = row_->scale();
     for (size_t i = 0; i < count; ++i) {
-      lower_[loose[i]] = double(int64_t(exact_mass(row_->read(loose[i]), kBlock, scale)));
-      gap_[loose[i]] = 0;
+      const Mass mass = exact_mass(row_->read(loose[i]), kBlock, scale);
+      expect(mass < Mass(kHeaviestBlock));
+      lower_[loose[i]] = double(int64_t(mass)), gap_[loose[i]] = 0;
     }
   }
 
@@ -105,7 +111,9 @@ class Ledger {
     float* const estimates = estimates_.reserve(count);
     size_t left = 0, tried = 0;
     for (size_t i = 0; i < count; ++i) {
-      const int32_t block = chosen[tried] = loose[left] = loose[i];
+      // The block is written to both lists and counted in one, which takes no branch.
+      const int32_t block = loose[i];
+      chosen[tried] = block, loose[left] = block;
       const bool may_do = 2 * estimate_error<kQuality>(lower[block]) <= bar;
       tried += may_do, left += !may_do;
     }
@@ -114,7 +122,9 @@ class Ledger {
       estimates[i] = estimate_mass<kQuality>(row_->read(chosen[i]), scale);
     }
     for (size_t i = 0; i < tried; ++i) {
-      const int32_t block = loose[left] = chosen[i];
+      const int32_t block = chosen[i];
+      loose[left] = block;
+      expect(estimates[i] >= 0 && estimates[i] < kHeaviestBlock);
       const double error = estimate_error<kQuality>(estimates[i]);
       lower[block] = std::max(estimates[i] - error, 0.0), gap[block] = 2 * error;
       left += 2 * error > bar;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 #include <utility>
 
 #include "core/kernels/arithmetic.h"
@@ -9,8 +10,18 @@
 
 namespace tokensampler::TS_ISA {
 
-// Memory that is kept from call to call, never shrinks, and is not initialised: pages that no call
-// touches cost nothing. There is a spare block at the end for vectors to spill into.
+// The caller's scores are read more than once, and another thread may write to them in between.
+// So whatever a loop or an index needs of them is checked, and the row is then started again.
+struct ScoresChanged : std::logic_error {
+  ScoresChanged() : std::logic_error("the native core found its own copy of a row changed") {}
+};
+
+inline void expect(bool as_read_before) {
+  if (__builtin_expect(!as_read_before, false)) throw ScoresChanged();
+}
+
+// Memory that is kept from call to call and is not initialised: pages that no call touches cost
+// nothing. There is a spare block at the end for vectors to spill into.
 template <class T>
 class Scratch {
  public:

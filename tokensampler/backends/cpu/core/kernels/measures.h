@@ -20,6 +20,7 @@ inline Mass total_mass(Row& row) {
   row.read_each(weight_floor(scale), [&](const float* scores, size_t count, size_t) {
     total += exact_mass(scores, count, scale);
   });
+  expect(total > 0);
   return total;
 }
 
@@ -46,6 +47,7 @@ inline Spread spread_of(Row& row) {
     });
     spread.mass += mass.total(), spread.moments += moments.total();
   });
+  expect(spread.mass > 0);
   return spread;
 }
 
@@ -71,7 +73,8 @@ inline Cut last_survivor(Row& row) {
   });
   const float* scores = row.read(block);
   size_t i = kBlock - 1;
-  while (scores[i] != least) --i;
+  while (scores[i] != least) expect(i-- > 0);
+  expect(i < row.length(block));
   return {least, row.id(block * kBlock + i)};
 }
 

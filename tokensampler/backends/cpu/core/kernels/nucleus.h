@@ -29,7 +29,8 @@ inline Split split_block(const float* scores, size_t first, Scale scale, float l
 
 // One exact pass, given two scores that hold the cut between them. Only the tokens from `low` to
 // `high` are gathered. A wrong guess is noticed, and costs another pass.
-inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float high) {
+inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float high,
+                           bool is_guess = true) {
   Row& row = work.row;
   const Scale scale = row.scale();
   List& band = row.new_list(row.size());
@@ -41,10 +42,10 @@ inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float hig
   band.finish();
 
   const Mass bar = mulhi(share, total);
-  if (above > bar) return nucleus_in_band(work, share, high, kFloatMax);
+  if (above > bar) return expect(is_guess), nucleus_in_band(work, share, high, kFloatMax, false);
   const float* weights = band.weigh(scale, work.weights);
   if (above + total_of(weights, band.size) <= bar) {
-    return nucleus_in_band(work, share, -kFloatMax, low);
+    return expect(is_guess), nucleus_in_band(work, share, -kFloatMax, low, false);
   }
   const Edge edge = work.selector.by_mass(band.scores.data(), weights, band.size, bar - above);
   return {edge.value, row.id(band.ids[edge.index])};

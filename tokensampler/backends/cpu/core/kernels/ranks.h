@@ -8,16 +8,21 @@ namespace tokensampler::TS_ISA {
 // The first token with the top score, which must not be -inf.
 inline Cut best_token(Row& row) {
   const float top = row.top();
-  Cut best;
+  std::optional<Cut> best;
   row.each_block(top, [&](size_t block) {
     const float* scores = row.read(block);
-    size_t i = 0;
-    while (!lane_bits(load(scores + i) == top)) i += kLanes;
-    i += __builtin_ctz(lane_bits(load(scores + i) == top));
-    best = {scores[i], row.id(block * kBlock + i)};
-    return false;
+    for (size_t i = 0; i < kBlock && !best; i += kLanes) {
+      if (const unsigned bits = lane_bits(load(scores + i) == top)) {
+        const size_t place = i + __builtin_ctz(bits);
+        // Zeros of either sign are equal, and the score is reported as it lies.
+        const float score = scores[place];
+        best = {score == top ? score : top, row.id(block * kBlock + place)};
+      }
+    }
+    return !best;
   });
-  return best;
+  expect(best.has_value());
+  return *best;
 }
 
 inline void keep_only(Row& row, Cut token) {
@@ -33,16 +38,25 @@ inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
   if (k >= double(row.size())) return {};
   if (k == 1) return best_token(row).with_ties(keep_ties);
   const size_t count = size_t(k);
+  constexpr size_t kBlocksPerToken = 2, kMostGrowth = 4;  // found by timing
 
   // The best k blocks each hold a token as good as the last one's maximum, so nothing that ranks
   // below that token is needed, and no other block is read. With fewer blocks, it may still do.
+  // Where the maxima are only bounds, more blocks are tried until they hold enough.
   Cut enough;
   if (row.size() > Row::kFewTokens) {
-    const size_t best = std::min(count, row.live_blocks());
-    const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), best - 1);
-    const size_t last = edge.index * kBlock + row.length(edge.index) - 1;
-    enough = Cut{edge.value, row.id(last)}.with_ties(keep_ties);
-    if (row.gather(enough)->size < count) enough = {};
+    const size_t live = row.live_blocks();
+    for (size_t best = row.maxima_are_bounds() ? kBlocksPerToken * count : count;;) {
+      best = std::min(best, live);
+      const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), best - 1);
+      const size_t last = edge.index * kBlock + row.length(edge.index) - 1;
+      enough = Cut{edge.value, row.id(last)}.with_ties(keep_ties);
+      const size_t found = row.gather(enough)->size;
+      if (found >= count) break;
+      enough = {};
+      if (best == live) break;
+      best *= std::min(count / (found + 1) + 2, kMostGrowth);
+    }
   }
   const List& list = *row.gather(enough);
   if (list.size <= count) return enough;
@@ -58,8 +72,12 @@ inline void keep_best(Workspace& work, double k, bool keep_ties = false) {
 // The best `count` survivors in order. Only they are sorted.
 inline const std::vector<Cut>& rank_best(Workspace& work, size_t count) {
   const List& list = *work.row.gather(best_cut(work, double(count), false));
+  expect(0 < list.size && list.size <= count);
   work.ranked.resize(list.size);
-  for (size_t i = 0; i < list.size; ++i) work.ranked[i] = {list.scores[i], list.ids[i]};
+  for (size_t i = 0; i < list.size; ++i) {
+    work.ranked[i] = {list.scores[i], list.ids[i]};
+    expect(std::isfinite(list.scores[i]));
+  }
   std::sort(work.ranked.begin(), work.ranked.end(), [](Cut a, Cut b) { return !a.covers(b); });
   return work.ranked;
 }

@@ -2,13 +2,16 @@
 //
 // A row is a sequence of blocks, each with the maximum of its survivors, so that a step reads only
 // the blocks that matter to it. At first the blocks are the caller's scores, seen through the
-// bitmask, the edits and the cut. Once few tokens are left they are gathered into a list, whose
-// blocks take over; then an index is no longer an id, though both stay in the same order.
+// overlay and the cut. Once few tokens are left they are gathered into a list, whose blocks take
+// over; then an index is no longer an id, though both stay in the same order.
+//
+// A bitmask, or a penalty that only lowers scores, is deferred: it is applied in the blocks that
+// get read. Until a block is settled, its maximum is then only an upper bound.
 #pragma once
 
 #include <optional>
 
-#include "core/kernels/list.h"
+#include "core/kernels/overlay.h"
 
 namespace tokensampler::TS_ISA {
 
@@ -34,19 +37,37 @@ class Row {
 
   // -inf for a block without survivors, and so padded for Scale::each_weight.
   const float* maxima() const { return maxima_.data(); }
+  bool maxima_are_bounds() const { return overlay_.defers(); }
   size_t live_blocks() const {
     Ints count = {};
     for (size_t i = 0, end = blocks(); i < end; i += kLanes)
       count -= load(maxima() + i) > -kInfinity;
     return sum_of_lanes(count);
   }
-  float top() const { return top_; }
-  Scale scale() const { return {top_, temperature}; }
+
+  // A score that each block is known to hold, or -inf. It is the maximum from `floor` up.
+  const float* known_maxima(float floor) {
+    if (!maxima_are_bounds()) return maxima();
+    each_block(floor, [&](size_t block) { return settle(block), true; });
+    float* const known = known_.reserve(blocks());
+    std::fill_n(known, blocks() + kBlock / 4, -kInfinity);
+    each_block(-kFloatMax, [&](size_t block) {
+      if (maxima_[block] >= floor || !overlay_.defers_in(block)) known[block] = maxima_[block];
+      return true;
+    });
+    return known;
+  }
+
+  float top() {
+    if (!top_) top_ = find_top();
+    return *top_;
+  }
+  Scale scale() { return {top(), temperature}; }
 
   // A block's kBlock scores, with -inf for all that is masked or cut. Valid until the next read.
   TS_INLINE const float* read(size_t block) {
     const float* scores = source_.read(block, buffer_);
-    return has_nan_ || mask_ || edited_ || !cut_.keeps_all() ? revise(block, scores) : scores;
+    return has_nan_ || !overlay_.empty() || !cut_.keeps_all() ? revise(block, scores) : scores;
   }
 
   // Calls visit(block) for each block whose maximum is at least `floor`, until it returns false.
@@ -80,7 +101,8 @@ class Row {
       const float above = next_above(cut.score);
       each_block(cut.score, [&](size_t block) {
         const float floor = id(block * kBlock) > cut.id ? above : cut.score;
-        if (maxima()[block] >= floor) gather_block(block, floor);
+        if (maxima()[block] < floor) return true;
+        if (!maxima_are_bounds() || !gather_few(block, floor)) gather_block(block, floor);
         return spare_.size <= limit;
       });
       if (spare_.size > limit) return nullptr;
@@ -104,14 +126,15 @@ class Row {
     std::swap(list_, spare_);
     is_list_ = true, has_nan_ = false;
     const char* scores = reinterpret_cast<const char*>(list_.scores.data());
-    take({scores, Format::kFloat32, round_up(list_.size, kBlock), sizeof(float)});
+    expect(!take({scores, Format::kFloat32, round_up(list_.size, kBlock), sizeof(float)}));
     source_.shorten(list_.size);
   }
 
   // Applies a cut that keeps the top token. Many survivors are cheaper left where they are.
   void keep(Cut cut) {
     if (cut.covers(cut_)) return;
-    if (gather(cut, is_list_ ? SIZE_MAX : kFewTokens)) return adopt_list();
+    const float before = top();
+    if (gather(cut, is_list_ ? SIZE_MAX : kFewTokens)) return adopt_list(), expect(top() == before);
     cut_ = cut;
     for (size_t block = 0; block < blocks(); block += kLanes) {
       const Floats tops = load(maxima() + block);
@@ -119,20 +142,16 @@ class Row {
       store(maxima_.data() + block, cut.keeps(tops, first_ids) ? tops : splat(-kInfinity));
     }
     const size_t own = size_t(cut.id) / kBlock;  // its ties may all lie beyond the cut
-    if (own < blocks()) maxima_[own] = max_of(read(own), kBlock);
+    if (own < blocks()) measure(own);
   }
 
   // Masks what a grammar's bitmask forbids or does not reach. It must come before all other steps.
-  void apply_mask(const int32_t* words, size_t count) {
-    static constexpr int32_t kNoWords[1] = {};
-    mask_ = count ? words : kNoWords, mask_words_ = count;
-    for (size_t block = 0; block < blocks(); ++block) {
-      int32_t any = 0, all = -1;
-      for (size_t i = 0; i < kBlock / 32; ++i)
-        any |= mask_word(block, i), all &= mask_word(block, i);
-      if (all != -1) maxima_[block] = any ? max_of(read(block), kBlock) : -kInfinity;
+  void apply_mask(Bitmask mask) {
+    overlay_.set_mask(mask), top_.reset();
+    for (size_t block = 0, end = blocks(); block < end; ++block) {
+      const size_t word = block * kWordsPerBlock;
+      if (!(overlay_.allowed(word) | overlay_.allowed(word + 1))) maxima_[block] = -kInfinity;
     }
-    find_top();
   }
 
   // The first index from `low` to `high` whose id is at least `token`, which some id there is.
@@ -149,23 +168,21 @@ class Row {
   }
 
   float at(size_t index) const {
-    const float score =
-        edited_ && edited_bits_[index / 64] >> index % 64 & 1 ? edits_[index] : source_.at(index);
-    const bool allowed = !mask_ || mask_word(0, index / 32) >> index % 32 & 1;
-    return allowed && cut_.covers({score, int32_t(index)}) ? score : -kInfinity;
+    const float score = overlay_.revise(index, source_.at(index));
+    return cut_.covers({score, int32_t(index)}) ? score : -kInfinity;
+  }
+
+  float score_of(int64_t token) const {
+    const std::optional<size_t> index = find(token);
+    return index ? at(*index) : -kInfinity;
   }
 
   // Runs `edits(change)`, in which change(id, f) replaces a survivor's score by f(score). New
   // scores lie beside the caller's, and only those are written.
   template <class Edits>
   void edit(Edits edits) {
-    if (!cut_.keeps_all()) gather(Cut{}), adopt_list();  // else a cut would judge the new scores
-    if (!edited_) {
-      std::fill_n(edited_bits_.reserve(blocks() * kBlock / 64), blocks() * kBlock / 64, 0);
-      edits_.reserve(size());
-      edited_ = true;
-    }
-    gathered_.reset();
+    prepare_for_edits();
+    overlay_.allow_edits(blocks());
     edits([this](int64_t token, auto function) {
       const std::optional<size_t> index = find(token);
       const float before = index ? at(*index) : -kInfinity;
@@ -173,12 +190,40 @@ class Row {
     });
     for (size_t first = 0; first < blocks(); first += kLanes) {
       const Floats tops = load(maxima() + first);
-      for (unsigned bits = lane_bits(tops != tops); bits; bits &= bits - 1) {
-        const size_t block = first + __builtin_ctz(bits);
-        maxima_[block] = max_of(read(block), kBlock);
+      each_bit(lane_bits(tops != tops), first, [&](size_t block) { measure(block); });
+    }
+  }
+
+  // Replaces the score of each survivor in the set by function(score, id).
+  template <class Function>
+  void edit_each(const TokenSet& tokens, Function function) {
+    edit([&](auto change) {
+      const auto visit = [&](size_t token) {
+        change(token, [&](float score) { return function(score, token); });
+      };
+      if (is_list_) {
+        for (size_t index = 0; index < size(); ++index) {
+          if (tokens.has(id(index))) visit(id(index));
+        }
+        return;
+      }
+      const size_t words = std::min(tokens.words(), blocks() * kWordsPerBlock);
+      for (size_t word = 0; word < words; ++word) each_bit(tokens.word(word), word * 64, visit);
+    });
+  }
+
+  // The penalty's set must stay as it is until the row is done.
+  void penalize(const Penalty& penalty) {
+    prepare_for_edits();
+    if (is_list_ || !penalty.lowers()) return edit_each(*penalty.tokens, penalty);
+    overlay_.defer(penalty);
+    // The one way in which such a penalty raises a score is by flushing a subnormal to zero.
+    for (size_t block = 0; block < blocks(); block += kLanes) {
+      const Floats tops = load(maxima() + block);
+      if (const unsigned bits = lane_bits((tops < 0) & (tops > -kLeastNormal))) {
+        each_bit(bits, block, [&](size_t own) { measure(own); });
       }
     }
-    find_top();
   }
 
  private:
@@ -186,54 +231,51 @@ class Row {
 
   bool take(const RowView& view) {
     source_ = Source(view);
-    mask_ = nullptr, edited_ = false, cut_ = {}, gathered_.reset();
+    overlay_.clear(), cut_ = {}, gathered_.reset(), top_.reset();
     std::fill_n(maxima_.reserve(blocks()) + blocks(), kBlock / 4, -kInfinity);
-    const bool has_nan = source_.find_maxima(maxima_.data());
-    find_top();
-    return has_nan;
+    return source_.find_maxima(maxima_.data());
   }
 
-  void find_top() { top_ = max_of(maxima(), round_up(blocks(), kLanes)); }
+  void prepare_for_edits() {
+    if (!cut_.keeps_all()) gather(Cut{}), adopt_list();  // else a cut would judge the new scores
+    gathered_.reset(), top_.reset();
+  }
 
-  int32_t mask_word(size_t block, size_t i) const {
-    const size_t word = block * (kBlock / 32) + i;
-    return word < mask_words_ ? mask_[word] : 0;
+  void measure(size_t block) {
+    maxima_[block] = max_of(read(block), kBlock);
+    expect(!std::isnan(maxima_[block]));
+  }
+
+  float settle(size_t block) {
+    if (overlay_.defers_in(block)) measure(block);
+    return maxima_[block];
+  }
+
+  // Settles the block with the highest bound, and then each whose bound beats the best so far.
+  float find_top() {
+    float top = max_of(maxima(), round_up(blocks(), kLanes));
+    if (!maxima_are_bounds() || top == -kInfinity) return top;
+    each_block(top, [&](size_t block) { return top = settle(block), false; });
+    for (size_t first = 0, end = blocks(); first < end; first += kLanes) {
+      each_bit(lane_bits(load(maxima() + first) > top), first, [&](size_t block) {
+        if (maxima_[block] > top) top = std::max(top, settle(block));
+      });
+    }
+    return top;
   }
 
   void set(size_t index, float before, float after) {
-    edits_[index] = after;
-    edited_bits_[index / 64] |= uint64_t{1} << index % 64;
+    overlay_.replace(index, after);
     float& maximum = maxima_[index / kBlock];
     maximum = after >= maximum ? after : before == maximum ? kStale : maximum;
   }
 
   const float* revise(size_t block, const float* scores) {
-    const size_t first = block * kBlock;
-    if (edited_) {
-      for (size_t word = first / 64; word < (first + kBlock) / 64; ++word) {
-        for (uint64_t bits = edited_bits_[word]; bits; bits &= bits - 1) {
-          if (scores != buffer_) scores = std::copy_n(scores, kBlock, buffer_) - kBlock;
-          const size_t index = word * 64 + __builtin_ctzll(bits);
-          buffer_[index - first] = edits_[index];
-        }
-      }
-    }
-    if (mask_) {
-      const Words lanes = (Words{} + 1) << Words(lane_numbers());
-      for (size_t word = 0; word < kBlock / 32; ++word) {
-        const Words allowed = Words{} + uint32_t(mask_word(block, word));
-        TS_UNROLL
-        for (int bit = 0; bit < 32; bit += kLanes) {
-          const size_t i = word * 32 + bit;
-          store(buffer_ + i, (allowed & lanes << bit) == 0 ? splat(-kInfinity) : load(scores + i));
-        }
-      }
-      scores = buffer_;
-    }
+    if (!overlay_.empty()) scores = overlay_.revise(block, scores, buffer_);
     if (!has_nan_ && cut_.keeps_all()) return scores;
     // NaN fails the comparison too. Ties fail it in the blocks after the cut's own.
     const size_t last_tie = size_t(cut_.id);
-    const float floor = first > last_tie ? next_above(cut_.score) : cut_.score;
+    const float floor = block * kBlock > last_tie ? next_above(cut_.score) : cut_.score;
     for (size_t i = 0; i < kBlock; i += kLanes) {
       const Floats x = load(scores + i);
       store(buffer_ + i, x >= floor ? x : splat(-kInfinity));
@@ -242,6 +284,30 @@ class Row {
       std::replace(buffer_ + last_tie % kBlock + 1, buffer_ + kBlock, cut_.score, -kInfinity);
     }
     return buffer_;
+  }
+
+  // What is deferred raises no score, so only those that reach the floor as they lie have to be
+  // revised, with the ones that were replaced. False if there are too many for that to pay.
+  TS_INLINE bool gather_few(size_t block, float floor) {
+    constexpr int kFew = 24;
+    const float* scores = source_.read(block, buffer_);
+    const float least = std::abs(floor) < kLeastNormal ? -kLeastNormal : floor;
+    uint64_t candidates[kWordsPerBlock];
+    int count = 0;
+    for (size_t i = 0, word = block * kWordsPerBlock; i < kWordsPerBlock; ++i, ++word) {
+      const uint64_t high = bits_at_least(scores + i * 64, least) & overlay_.allowed(word);
+      count += __builtin_popcountll(candidates[i] = high | overlay_.edited(word));
+    }
+    if (count > kFew) return false;
+    for (size_t i = 0; i < kWordsPerBlock; ++i) {
+      each_bit(candidates[i], i * 64, [&](size_t place) {
+        const int32_t token = int32_t(block * kBlock + place);
+        const float score = overlay_.revise(token, scores[place]);
+        spare_.push(score, token);
+        spare_.size -= !(score >= floor && cut_.covers({score, token}));
+      });
+    }
+    return true;
   }
 
   TS_INLINE void gather_block(size_t block, float floor) {
@@ -271,13 +337,10 @@ class Row {
   }
 
   Source source_;
-  Scratch<float> maxima_;
-  float top_ = 0;
-  bool has_nan_ = false, is_list_ = false, edited_ = false;
-  const int32_t* mask_ = nullptr;
-  size_t mask_words_ = 0;
-  Scratch<uint64_t> edited_bits_;
-  Scratch<float> edits_;
+  Overlay overlay_;
+  Scratch<float> maxima_, known_;
+  std::optional<float> top_;  // found when it is first asked for
+  bool has_nan_ = false, is_list_ = false;
   Cut cut_;  // never set on a list
   List list_, spare_;
   std::optional<Cut> gathered_;  // what spare_ holds

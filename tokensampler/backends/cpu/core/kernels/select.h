@@ -64,11 +64,13 @@ class Selector {
 
   template <bool kWeighted>
   Edge select(const float* all_values, const float* all_weights, size_t size, Mass bar) {
+    const size_t all_size = size;
     values_.reserve(size);
     if (kWeighted) weights_.reserve(size);
     const float *values = all_values, *weights = all_weights;
     Mass before = 0;  // the total above what is left
     for (;; values = values_.data(), weights = weights_.data()) {
+      expect(size > 0);
       const float pivot = std::max(median_of_three(values, size), -kFloatMax);
       const auto higher = [=](Floats x) { return x > pivot; };
       const Mass above = before + amount<kWeighted>(values, weights, size, higher);
@@ -78,16 +80,19 @@ class Selector {
       }
       before =
           above + amount<kWeighted>(values, weights, size, [=](Floats x) { return x == pivot; });
-      if (before > bar) return among_ties<kWeighted>(all_values, all_weights, pivot, above, bar);
+      if (before > bar) {
+        return among_ties<kWeighted>(all_values, all_weights, all_size, pivot, above, bar);
+      }
       size = retain<kWeighted>(values, weights, size,
                                [=](Floats x) { return (x < pivot) & (x > -kInfinity); });
     }
   }
 
   template <bool kWeighted>
-  static Edge among_ties(const float* values, const float* weights, float value, Mass total,
-                         Mass bar) {
+  static Edge among_ties(const float* values, const float* weights, size_t size, float value,
+                         Mass total, Mass bar) {
     for (size_t first = 0;; first += kLanes) {
+      expect(first < size);
       for (unsigned bits = lane_bits(load(values + first) == value); bits; bits &= bits - 1) {
         const size_t index = first + __builtin_ctz(bits);
         total += kWeighted ? Mass(int64_t(weights[index])) : 1;

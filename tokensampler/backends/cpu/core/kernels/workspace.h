@@ -2,11 +2,11 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <vector>
 
 #include "core/kernels/ledger.h"
 #include "core/kernels/select.h"
-#include "core/kernels/tally.h"
 
 namespace tokensampler::TS_ISA {
 
@@ -17,13 +17,22 @@ struct Workspace {
   Scratch<float> weights, values;
   Scratch<Mass> cdf;
   std::vector<Cut> ranked;
-  std::vector<int64_t> recent;
+  Tokens recent, found;
   Scratch<size_t> matches;
   Tally tally;
+  std::deque<TokenSet> sets;
+  size_t sets_in_use = 0;
+  size_t width = 0;    // of the row, less its padding ids
+  size_t largest = 0;  // of the rows and histories so far, which the memory held follows
+
+  void start(size_t row_width, size_t history_length) {
+    width = row_width, sets_in_use = 0;
+    largest = std::max({largest, width, history_length});
+  }
 };
 
 // Borrows a workspace from a shelf without a lock, so that neither a thread nor a fork can block
-// it.
+// it. One that has served more than any real vocabulary is freed instead of put back.
 class BorrowedWorkspace {
  public:
   BorrowedWorkspace() {
@@ -35,6 +44,7 @@ class BorrowedWorkspace {
 
   ~BorrowedWorkspace() {
     for (std::atomic<Workspace*>& place : shelf_) {
+      if (workspace_->largest > kLargestKept) break;
       Workspace* empty = nullptr;
       if (place.compare_exchange_strong(empty, workspace_)) return;
     }
@@ -45,6 +55,7 @@ class BorrowedWorkspace {
   Workspace& operator*() const { return *workspace_; }
 
  private:
+  static constexpr size_t kLargestKept = size_t{1} << 20;
   static inline std::atomic<Workspace*> shelf_[64] = {};
   Workspace* workspace_;
 };

@@ -1,0 +1,59 @@
+"""torch's tensors."""
+
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler.arrays.base import Array, rebased, wrong_dtype
+from tokensampler.arrays.numpy import NUMPY
+
+
+class Torch:
+    name = "torch"
+
+    def __init__(self, torch: ModuleType) -> None:
+        self.torch = torch
+
+    def read(self, scores: Array) -> NDArray[Any]:
+        torch, dtype = self.torch, scores.dtype
+        if scores.requires_grad or not scores.is_cpu:
+            scores = scores.detach().cpu()
+        if dtype is torch.bfloat16:
+            scores = scores.view(torch.uint16)
+        elif dtype is torch.float64:
+            return NUMPY.read(scores.numpy())
+        elif dtype is not torch.float32 and dtype is not torch.float16:
+            scores = self.float32_copy(scores)
+        return scores.numpy()  # type: ignore[no-any-return]
+
+    def float32_copy(self, scores: Array) -> Array:
+        if scores.is_complex():
+            raise wrong_dtype(scores.dtype)
+        torch, scores = self.torch, scores.detach()
+        if scores.dtype is torch.float64 and scores.numel():
+            row_max = partial(torch.amax, dim=-1, keepdim=True)
+            scores = rebased(torch, scores, scores.float().double(), row_max)
+        return scores.to(torch.float32, copy=True)
+
+    def to_numpy(self, values: Array) -> NDArray[Any]:
+        return np.asarray(values.detach().cpu())
+
+    def from_numpy(self, values: Array, like: Array) -> Array:
+        tensor = self.torch.from_numpy(np.asarray(values))
+        return tensor if like.is_cpu else tensor.to(like.device)
+
+    def tokens(self, ids: Array, like: Array) -> Array:
+        return self.from_numpy(ids, like) if isinstance(ids, (np.ndarray, np.generic)) else ids
+
+    def join(self, parts: Sequence[Array]) -> Array:
+        return self.torch.cat(list(parts))
+
+    def is_lazy(self, array: Array) -> bool:
+        return not array.is_cpu
+
+    def fresh_seed(self) -> int:
+        return int(self.torch.empty((), dtype=self.torch.int64, device="cpu").random_())

@@ -1,0 +1,70 @@
+"""Which tokens of a draft are accepted."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tokensampler import _core
+from tokensampler.arrays import Array, framework_of
+from tokensampler.engine.engine import new_request
+from tokensampler.engine.rows import Row
+from tokensampler.engine.text import Text
+from tokensampler.plan import Want
+from tokensampler.reference.philox import Key
+from tokensampler.reference.rejection import accept_or_redraw as by_rejection
+
+_WEIGHTS = Want(mass=True, weights=True)
+
+
+def positions_of(name: str, scores: Array, count: int, width: int | None = None) -> Array:
+    """Scores [count, V], which may come as a batch of one."""
+    framework_of(scores, name)
+    shape = tuple(scores.shape)
+    if shape[:-1] not in ((count,), (1, count)) or width not in (None, shape[-1]):
+        raise ValueError(
+            f"{name} must have shape [{count}, {width or 'V'}] for this draft, but has {shape}"
+        )
+    return new_request(scores[0] if len(shape) == 3 else scores).scores
+
+
+def matching(
+    row: Row, text: Text, draft: Sequence[int], scores: Array
+) -> Iterator[tuple[Array, Array]]:
+    """The seed's tokens up to the first that is not the draft's, each with the state after it."""
+    engine, seed, stream, position, _, _, state = row
+    assert engine.native
+    outcome = _core.run(
+        *(engine.native, framework_of(scores).read(scores), True, seed, stream, position, None),
+        *(text.history(), None, state, None, engine.watch.see),
+        drafts=draft,
+    )
+    assert outcome, "a generation's inputs always fit"
+    for i in np.flatnonzero(outcome.token >= 0):
+        yield outcome.token[i], None if outcome.state is None else outcome.state[i]
+
+
+def accept_or_redraw(
+    row: Row, drafted: int, scores: Array, draft_scores: Array, draft_state: float | None
+) -> tuple[int, Array, float | None]:
+    """One position of rejection sampling: the token, the state after it, and the draft's state."""
+    engine, *inputs = row
+    engine = engine.with_parts(backend=engine.host_backend)
+    request = new_request(scores, *inputs, given=drafted)
+    target = engine.outcome(request, _WEIGHTS)
+    engine.watch.see(target.status)
+    of_draft = new_request(draft_scores, *inputs[:-1], draft_state, given=drafted)
+    draft = engine.outcome(of_draft, _WEIGHTS)
+    if not draft.weight.item():
+        raise ValueError(
+            f"this sampler cannot draw the draft's token {drafted} at position {row.position} "
+            "from draft_scores, so rejection sampling would be biased: draw the draft with a "
+            "fork of this generation, or leave out draft_scores"
+        )
+    key = Key(row.seed, row.stream, row.position)
+    token = by_rejection(drafted, target.weights[0], draft.weights[0], key)
+    if target.state is None:
+        return token, None, None
+    if token != drafted:
+        target = engine.outcome(dataclasses.replace(request, given=token), Want())
+    return token, target.state, draft.state.item()

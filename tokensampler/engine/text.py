@@ -1,0 +1,57 @@
+"""The token ids of one request, of which the newest may not have been computed yet."""
+
+from collections.abc import Sequence
+
+from tokensampler import _core
+from tokensampler.arrays import Array, Framework, to_numpy
+
+# Older ones are read, which by then waits for nothing. Each holds a buffer on its device.
+_MOST_PENDING = 128
+
+
+class Text:
+    """The ids on the host are in a native history. After them come those that are still lazy."""
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        self.known = _core.History()
+        self.known.extend(ids)
+        self.pending: list[tuple[Array, int]] = []  # an array, and the id's place in it
+        self._on_device: Array = None  # some of the first ids, as `on_device` last gave them
+
+    def copy_from(self, other: "Text") -> None:
+        self.known.extend(other.known.array().tolist())
+        self.pending, self._on_device = other.pending.copy(), other._on_device
+
+    def append_lazy(self, ids: Array, place: int) -> None:
+        self.pending.append((ids, place))
+        if len(self.pending) > _MOST_PENDING:
+            self._read(_MOST_PENDING // 2)
+
+    def append(self, token: int) -> None:
+        (self.history() if self.pending else self.known).append(token)
+
+    def truncate(self, size: int) -> None:
+        self.known.truncate(size)
+        del self.pending[size - len(self.known) :]
+        if self._on_device is not None and len(self._on_device) > size:
+            self._on_device = self._on_device[:size]
+
+    def history(self) -> _core.History:
+        """All the ids on the host, which waits for the lazy ones."""
+        if self.pending:
+            self._read(len(self.pending))
+        return self.known
+
+    def on_device(self, framework: Framework, like: Array) -> Array:
+        """All the ids beside `like`, with nothing evaluated. Only the new ones are copied there."""
+        parts = [self._on_device] if type(self._on_device) is type(like) else []
+        have, known = sum(map(len, parts)), len(self.known)
+        if have < known or not parts:
+            parts.append(framework.from_numpy(self.known.array(have), like))
+        parts += [ids.reshape(-1)[i : i + 1] for ids, i in self.pending[max(have - known, 0) :]]
+        self._on_device = framework.join(parts)
+        return self._on_device
+
+    def _read(self, count: int) -> None:
+        self.known.extend([to_numpy(ids).item(place) for ids, place in self.pending[:count]])
+        del self.pending[:count]
