@@ -1,6 +1,7 @@
 """hf.generate against a generation loop written out."""
 
 import copy
+import inspect
 
 import numpy as np
 import pytest
@@ -46,6 +47,7 @@ def drafting(kind):
         "assistant": lambda: {"assistant_model": tiny_model(1)},
         "twin": lambda: {"assistant_model": tiny_model(0)},
         "lookup": lambda: {"prompt_lookup_num_tokens": 3},
+        "early exit": lambda: {"assistant_early_exit": 1},
         "none": dict,
     }[kind]()
 
@@ -59,8 +61,87 @@ def test_a_seeded_row_is_the_same_alone_and_padded_in_a_batch(model, encode, sam
         assert [row] == new_tokens(model, sampler, encode(prompt), seeds=[seed])
 
 
+def test_each_prompt_may_have_its_own_sampler(model, tokenizer, encode):
+    samplers = [sampler.replace(seed=seed) for seed, sampler in enumerate(SAMPLERS.values())]
+    prompts = ["a", "The longest prompt", "bcd", "a"]
+    expected = [
+        by_hand(model, sampler, prompt.encode(), STEPS, stream=n)
+        for sampler, prompt in zip(samplers, prompts, strict=True)
+        for n in range(2)
+    ]
+    assert new_tokens(model, samplers, encode(*prompts)) == expected[::2]
+    assert new_tokens(model, samplers, encode(*prompts), num_return_sequences=2) == expected
+    unseeded = list(SAMPLERS.values())
+    assert new_tokens(model, unseeded, encode(*prompts), seeds=[0, 1, 2, 3]) == expected[::2]
+
+    pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")
+    options = {"batch_size": 3, "max_new_tokens": STEPS, "return_tensors": True}
+    outputs = hf.generate(pipe, samplers, prompts, **options)
+    assert [output["generated_token_ids"][-STEPS:] for (output,) in outputs] == expected[::2]
+
+
+def test_unseeded_samplers_in_a_list_are_independent_and_follow_torch(model, encode):
+    def run():
+        torch.manual_seed(0)
+        return new_tokens(model, [ts.Sampler()] * 2, encode("a", "a"))
+
+    first, second = run()
+    assert first != second and run() == [first, second]
+
+
+def test_the_hooks_of_a_list_see_their_own_row(model, encode):
+    shapes = []
+
+    def hook(tokens, scores):
+        shapes.append((tuple(tokens.shape), tuple(scores.shape)))
+        return scores
+
+    hf.generate(model, [ts.Sampler(stages=[hook])] * 2, **encode("a", "bcd"), max_new_tokens=1)
+    assert shapes == [((1, 1), (1, 257)), ((1, 3), (1, 257))]
+
+
+def test_bad_lists_of_samplers(model, encode):
+    plain, inputs = ts.Sampler(), encode("a", "b")
+    for samplers in [], [plain, 0.7]:
+        with pytest.raises(TypeError, match="or a list with one for each prompt"):
+            new_tokens(model, samplers, inputs)
+    with pytest.raises(ValueError, match="sampler must have one for each of the 2 prompts"):
+        new_tokens(model, [plain] * 3, inputs)
+    with pytest.raises(ValueError, match="rows"):
+        new_tokens(model, [plain, ts.Sampler(temperature=[1, 2])], inputs)
+    model.generation_config.repetition_penalty = 1.1
+    with pytest.raises(ValueError, match=r"only some of the samplers .* repetition_penalty=None"):
+        new_tokens(model, [plain, ts.Sampler(repetition_penalty=1.2)], inputs)
+
+
+@pytest.mark.parametrize("kind", ["none", "assistant", "lookup"])
+def test_no_frame_is_read(model, encode, kind, monkeypatch):
+    monkeypatch.setattr(inspect, "currentframe", lambda: pytest.fail("a frame was read"))
+    tokens = new_tokens(model, SAMPLERS["penalties"], encode(REPEATS), seeds=[4], **drafting(kind))
+    assert tokens == [by_hand(model, SAMPLERS["penalties"], REPEATS.encode(), STEPS, seed=4)]
+
+
+def test_padding_without_a_mask_is_found_as_transformers_finds_it(model, encode):
+    # The pad token is drawn first unless it counts as seen.
+    sampler, ids = ts.Sampler(logit_bias={256: 100}, presence_penalty=200), encode("a", "bc")
+    assert hf.generate(model, sampler, ids["input_ids"], max_new_tokens=1)[0, -1] == 256
+    ends_too = {"max_new_tokens": 1, "eos_token_id": 256}  # then it is taken for text
+    assert hf.generate(model, sampler, ids["input_ids"], **ends_too)[0, -1] != 256
+
+
+def test_a_generate_that_runs_several_loops(model, encode):
+    def in_two_parts(**kwargs):
+        first = type(model).generate(model, **kwargs)
+        return type(model).generate(model, **kwargs | {"input_ids": first[:, -2:]})
+
+    sampler = ts.Sampler(temperature=0, presence_penalty=9)
+    prompt = by_hand(model, sampler, b"ab", STEPS)[-2:]
+    model.generate = in_two_parts
+    assert new_tokens(model, sampler, encode("ab")) == [by_hand(model, sampler, prompt, STEPS)]
+
+
 @every_sampler
-@pytest.mark.parametrize("kind", ["assistant", "twin", "lookup"])
+@pytest.mark.parametrize("kind", ["assistant", "twin", "lookup", "early exit"])
 def test_drafts_change_no_token(model, encode, sampler, kind):
     tokens = new_tokens(model, sampler, encode(REPEATS), seeds=[4], **drafting(kind))
     assert tokens == [by_hand(model, sampler, REPEATS.encode(), STEPS, seed=4)]
@@ -147,7 +228,7 @@ def test_streamers_and_stop_strings(model, tokenizer, encode):
     assert "".join(streamer) == tokenizer.decode(output[0, 3:]) == whole[: whole.index(stop) + 3]
 
 
-@pytest.mark.parametrize("kind", ["twin", "lookup"])
+@pytest.mark.parametrize("kind", ["twin", "lookup", "early exit"])
 @pytest.mark.parametrize("length", range(2, 6))
 def test_drafts_do_not_run_past_a_stop_string(model, tokenizer, encode, kind, length):
     def next_letter(tokens, scores):

@@ -1,5 +1,6 @@
 """SamplerLogitsProcessor in model.generate, in pipelines and in a loop of one's own."""
 
+import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from tokensampler import hf  # noqa: E402
+from tokensampler.hf import caller  # noqa: E402
 
 STEPS = 12
 
@@ -113,6 +115,21 @@ def test_a_loop_of_ones_own_may_rewind_and_start_over():
     assert (scores == 1).all()
 
 
+def test_another_processor_may_call_it_only_now_and_then(model):
+    sampler = ts.Sampler(presence_penalty=-3, seed=9)
+    ours, expected = hf.SamplerLogitsProcessor(sampler), [*b"ab"]
+
+    def at_odd_lengths(input_ids, scores):
+        return ours(input_ids, scores) if input_ids.shape[1] % 2 else scores
+
+    for position in range(STEPS):
+        scores = model(torch.tensor([expected])).logits[0, -1]
+        drawn = sampler.draw(scores, position=position, tokens=expected).token
+        expected.append(int(drawn if position % 2 else scores.argmax()))
+    assert run(model, at_odd_lengths, b"ab") == expected[2:]
+    assert run(model, at_odd_lengths, b"ab", assistant_model=tiny_model(1)) == expected[2:]
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="sampler must be"):
         hf.SamplerLogitsProcessor(0.7)
@@ -130,3 +147,22 @@ def test_a_processor_after_it_is_refused(model):
     assert model.generate(ids, logits_processor=[ban, ours], **kwargs)[0, 1] == EOS
     with pytest.raises(ValueError, match=r"must be last .* SuppressTokensLogitsProcessor"):
         model.generate(ids, logits_processor=[ours, ban], **kwargs)
+
+
+@pytest.mark.parametrize("renamed", ["input_ids", "model_kwargs", "generation_config"])
+def test_a_generate_whose_variables_are_unknown_is_an_error(model, monkeypatch, renamed):
+    generate = inspect.unwrap(transformers.GenerationMixin.generate)
+    code = generate.__code__
+
+    def changed(names):
+        return tuple("renamed" if name == renamed else name for name in names)
+
+    code = code.replace(
+        co_varnames=changed(code.co_varnames), co_cellvars=changed(code.co_cellvars)
+    )
+    monkeypatch.setattr(generate, "__code__", code)
+    monkeypatch.setattr(caller, "_GENERATE", code)
+    with pytest.raises(
+        RuntimeError, match=f"no variable '{renamed}'. Use tokensampler.hf.generate"
+    ):
+        run(model, hf.SamplerLogitsProcessor(ts.Sampler()), b"a")

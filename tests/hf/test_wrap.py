@@ -1,5 +1,6 @@
 """transformers' processors as hooks."""
 
+import multiprocessing
 import pickle
 import threading
 
@@ -116,7 +117,7 @@ def test_a_stateful_processor_is_fresh_for_each_request():
     hook = hf.wrap(counter)
     for prompt in [1, 2], [1, 2], [7], [7, 0, 0, 5, 5, 5]:
         assert [favoured(hook, prompt + [0] * n) for n in range(3)] == [0, 1, 2]
-    assert favoured(hook._for_request(), [7, 0, 0, 5, 5, 5, 0, 0, 0]) == 0
+    assert favoured(hook.for_request(), [7, 0, 0, 5, 5, 5, 0, 0, 0]) == 0
     assert counter.calls == 0
 
 
@@ -138,7 +139,7 @@ def test_a_stateful_processor_is_not_shared_by_the_rows_of_a_batch():
 
 
 def test_a_processor_that_keeps_nothing_may_rewind():
-    hook = hf.wrap(FavourLength())._for_request()
+    hook = hf.wrap(FavourLength()).for_request()
     assert [favoured(hook, [1] * n) for n in (1, 2, 3, 2, 3, 1)] == [1, 2, 3, 2, 3, 1]
 
 
@@ -156,6 +157,46 @@ def test_a_processor_that_cannot_be_copied_serves_one_request():
     assert [favoured(hook, [1] * n) for n in (1, 2)] == [0, 1]
     with pytest.raises(ValueError, match="Counter cannot be copied"):
         favoured(hook, [2])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_a_thread_that_it_lacks():
+    entered, release = threading.Event(), threading.Event()
+
+    def slow_at_first(input_ids, scores):
+        if not entered.is_set():
+            entered.set()
+            release.wait()
+        return scores
+
+    hook = hf.wrap(slow_at_first)
+    thread = threading.Thread(target=favoured, args=(hook, [1]))
+    thread.start()
+    entered.wait()
+    child = multiprocessing.get_context("fork").Process(target=favoured, args=(hook, [1]))
+    child.start()
+    release.set()
+    thread.join()
+    child.join(60)
+    exit_code = child.exitcode
+    child.kill()
+    assert exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "scores", "error", "message"),
+    [
+        ([1], [0.0, 1.0], TypeError, "scores must be a NumPy, torch or MLX array"),
+        ([1], np.zeros((2, 0)), ValueError, "scores must have a last axis"),
+        ([1], np.zeros(2, complex), TypeError, "their dtype is complex128"),
+        ([0.5], np.zeros(2), TypeError, "tokens must be a sequence of integer ids"),
+        ([[1], 2], np.zeros(2), TypeError, "tokens must be a sequence of integer ids"),
+        ([[1], [2]], np.zeros((3, 2)), ValueError, "tokens must be for one row or for each"),
+    ],
+)
+def test_bad_arrays(tokens, scores, error, message):
+    with pytest.raises(error, match=message):
+        hf.wrap(FavourLength())(tokens, scores)
 
 
 def test_transformers_own_stateful_watermark():

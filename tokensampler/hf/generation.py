@@ -1,22 +1,27 @@
 """`model.generate`, or a pipeline, with the sampler in charge of every token."""
 
 import copy
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import LogitsProcessorList, Pipeline, StoppingCriteriaList, StopStringCriteria
+from transformers import (
+    LogitsProcessorList,
+    Pipeline,
+    PreTrainedModel,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 
-from tokensampler.backends.request import key_part
-from tokensampler.hf.caller import Caller
-from tokensampler.hf.processor import SamplerLogitsProcessor, keys_for_rows
-from tokensampler.hf.settings import OTHER_STRATEGIES, applied_twice, flatten, refuse_ignored
-from tokensampler.hf.steps import Steps
-from tokensampler.presets.generation_config import SAMPLING_SETTINGS
-from tokensampler.sampler import Sampler
-from tokensampler.sequence import SequenceSampler, for_request
-from tokensampler.stages.settings import COUNT
+import tokensampler as ts
+from tokensampler.hf.call import Call, with_generate
+from tokensampler.hf.processor import SamplerLogitsProcessor
+from tokensampler.hf.requests import Requests
+from tokensampler.hf.settings import SAMPLING_SETTINGS, Arguments, give_way, refuse_ignored
+from tokensampler.hf.stateful import for_request
+from tokensampler.typing import Key
 
 # Inputs whose first axis is the prompts in every model, and arguments that are no model's input.
 _BY_PROMPT = {
@@ -27,7 +32,12 @@ _LOOP_ARGUMENTS = {"logits_processor", "stopping_criteria", "streamer", "tokeniz
 
 
 def generate(
-    model: Any, sampler: Sampler, inputs: Any = None, *, seeds: Any = None, **kwargs: Any
+    model: PreTrainedModel | Pipeline,
+    sampler: ts.Sampler | Sequence[ts.Sampler],
+    inputs: object = None,
+    *,
+    seeds: Key | None = None,
+    **kwargs: Any,
 ) -> Any:
     """What `model.generate(inputs, **kwargs)` returns, with the tokens that the sampler draws.
 
@@ -37,143 +47,116 @@ def generate(
 
     Args:
         model: a transformers model, or a pipeline, which is called as `model(inputs, **kwargs)`.
+        sampler: one for all prompts, or a list with one for each.
         seeds: one for each prompt, in place of the sampler's seed. A prompt then gets the tokens
             that it would get alone.
     """
-    processor = _Processor(sampler, seeds)
+    requests = Requests(sampler, seeds)
     if isinstance(model, Pipeline):
-        return _run_pipeline(model, processor, inputs, kwargs)
+        return _run_pipeline(model, requests, inputs, kwargs)
     if not hasattr(model, "generate") or not hasattr(model, "generation_config"):
         raise TypeError(
             "model must be a transformers model that can generate, or a pipeline, "
             f"but is a {type(model).__name__}"
         )
     if isinstance(inputs, Mapping):  # what a tokenizer returns
-        inputs, kwargs = None, {**inputs, **kwargs}
+        kwargs = {**inputs, **kwargs}
+        inputs = None
     for ids in inputs, kwargs.get("input_ids"):
         if isinstance(ids, str | list):
             raise TypeError(
                 "a model's inputs must be tensors, as from tokenizer(text, return_tensors='pt'), "
                 f"but are {ids!r:.60}"
             )
-    refuse_ignored(flatten(kwargs, model), sampler)
-    return _run_model(model, processor, inputs, kwargs)
+    refuse_ignored(Arguments(model, kwargs).given, requests.samplers)
+    return _run_model(model, requests, inputs, **kwargs)
 
 
-class _Processor(SamplerLogitsProcessor):
-    """Serves one `hf.generate`, which is several `model.generate` calls in a pipeline."""
+def _run_model(
+    model: PreTrainedModel, requests: Requests, /, inputs: object = None, **kwargs: object
+) -> object:
+    arguments = Arguments(model, kwargs)
+    given = arguments.given
+    give_way(arguments, requests.samplers)
+    if inputs is not None:
+        given["inputs"] = inputs
+    copies, stops = _copies(arguments["num_return_sequences"]), _stop_strings(arguments)
+    if copies > 1:
+        _repeat_prompts(arguments, copies)
 
-    def __init__(self, sampler: Sampler, seeds: Any) -> None:
-        super().__init__(sampler)
-        try:
-            self.seeds = sampler.seed if seeds is None else key_part("seed", seeds).tolist()
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"seeds: {error}") from None
-        self.in_batches = False  # whether `seeds` are handed out over several calls
-        self.copies, self.record = 1, False
-        self.prompts_done = self.prompts_now = 0
-        self.steps: Steps | None = None
-        self.stops: Any = None
-
-    def _begin(self, prompt: Any, caller: Caller | None) -> Steps:
-        seeds, done = self.seeds, self.prompts_done
-        self.prompts_now = len(prompt) // self.copies
-        if self.in_batches and np.ndim(seeds):
-            if done + self.prompts_now > len(seeds):
-                raise ValueError(f"seeds must have one for each prompt, but has only {len(seeds)}")
-            seeds = seeds[done : done + self.prompts_now]
-        seed, stream = keys_for_rows(seeds, len(prompt), self.copies, done * self.copies)
-        run = SequenceSampler(self._sampler, seed=seed, stream=stream)
-        self.steps = Steps(run, prompt, caller and caller.mask, self.copies, self.record)
-        return self.steps
-
-    def _vet_draft(self, input_ids: Any, scores: Any, candidates: Any) -> Any:
-        """transformers looks for a stop string only at the end of each round of accepted drafts.
-        If no draft may complete one, the model has to, and that ends the round."""
-        if self.stops is None:
-            return scores
-        recent = input_ids[:, -self.stops.maximum_token_len :].expand(len(candidates), -1)
-        completes = self.stops(torch.cat([recent, candidates[:, None]], dim=1), None)
-        return scores.index_fill(1, candidates[completes], -torch.inf)
-
-
-def _run_model(model: Any, processor: _Processor, inputs: Any, kwargs: dict[str, Any]) -> Any:
-    kwargs, own = flatten(kwargs, model), model.generation_config
-
-    def setting(name: str) -> Any:
-        return kwargs.get(name, getattr(own, name, None))
-
-    for name in applied_twice(own, processor._sampler):
-        kwargs.setdefault(name, None)
-    for name, off in {**dict.fromkeys(SAMPLING_SETTINGS), **OTHER_STRATEGIES}.items():
-        if setting(name) not in (None, off):
-            kwargs[name] = off
-    kwargs["do_sample"] = False
-    others = [for_request(each) for each in kwargs.get("logits_processor") or ()]
+    call = Call(requests, arguments, copies, stops)
+    others = [for_request(each) for each in given.get("logits_processor") or ()]
     if any(isinstance(each, SamplerLogitsProcessor) for each in others):
         raise ValueError("logits_processor must hold no SamplerLogitsProcessor: generate adds one")
-    kwargs["logits_processor"] = LogitsProcessorList([*others, processor])
-    if inputs is not None:
-        kwargs["inputs"] = inputs
+    given["logits_processor"] = LogitsProcessorList([*others, call])
+    if given.get("assistant_model") is not None:
+        given["assistant_model"] = call.as_drafter(given["assistant_model"])
+    run = model.generate
+    if arguments["assistant_early_exit"] and inspect.ismethod(run):  # it is its own assistant
+        run = functools.partial(run.__func__, call.as_drafter(run.__self__))
 
-    copies = setting("num_return_sequences")
-    processor.copies = 1 if copies is None else COUNT.check("num_return_sequences", copies)
-    processor.record = bool(setting("output_scores") and setting("return_dict_in_generate"))
-    processor.steps = processor.stops = None
-    if (stop_strings := setting("stop_strings")) and kwargs.get("tokenizer") is not None:
-        processor.stops = _stop_at(stop_strings, kwargs)
-    if processor.copies > 1:
-        _repeat_prompts(kwargs, processor.copies, own)
-    output = model.generate(**kwargs)
-    if processor.steps is None:
+    output = run(**given)
+    if call.decoding is None:
         raise ValueError(f"{type(model).__name__}.generate never called the sampler")
-    processor.prompts_done += processor.prompts_now
-    if processor.record and getattr(output, "scores", None):
-        output.scores = tuple(processor.steps.logprobs[i] for i in range(len(output.scores)))
+    requests.prompts_done += len(call.decoding.loop.prompt) // copies
+    if call.decoding.loop.record and getattr(output, "scores", None):
+        output.scores = tuple(call.decoding.logprobs[i] for i in range(len(output.scores)))
+    given.clear()  # it and the processor refer to each other, and would keep the inputs alive
     return output
 
 
-def _stop_at(stop_strings: Any, kwargs: dict[str, Any]) -> Any:
+def _copies(setting: object) -> int:
+    problem = f"num_return_sequences must be a whole number, 1 or more, but is {setting!r}"
+    if setting is None:
+        return 1
+    if isinstance(setting, bool) or not isinstance(setting, int | float | np.integer):
+        raise TypeError(problem)
+    if setting < 1 or setting % 1:
+        raise ValueError(problem)
+    return int(setting)
+
+
+def _stop_strings(arguments: Arguments) -> StopStringCriteria | None:
     """Turn the setting into a criterion, since an assistant model inherits it and then fails."""
-    if kwargs.get("assistant_tokenizer") is not None:
+    if not arguments["stop_strings"] or arguments["tokenizer"] is None:
+        return None
+    if arguments["assistant_tokenizer"] is not None:
         raise ValueError(
             "stop_strings cannot be combined with assistant_tokenizer: drafts would run past them"
         )
-    stops = StopStringCriteria(kwargs["tokenizer"], stop_strings)
-    others = kwargs.get("stopping_criteria") or ()
-    kwargs.update(stop_strings=None, stopping_criteria=StoppingCriteriaList([*others, stops]))
+    stops = StopStringCriteria(arguments["tokenizer"], arguments["stop_strings"])
+    criteria = StoppingCriteriaList([*(arguments["stopping_criteria"] or ()), stops])
+    arguments.given.update(stop_strings=None, stopping_criteria=criteria)
     return stops
 
 
-def _repeat_prompts(kwargs: dict[str, Any], copies: int, config: Any) -> None:
+def _repeat_prompts(arguments: Arguments, copies: int) -> None:
     """transformers repeats them only under do_sample, which costs a softmax and a draw a step."""
-    given = {name for name, value in kwargs.items() if value is not None}
-    inputs = {name for name in given - _LOOP_ARGUMENTS if not hasattr(config, name)}
+    given, config = arguments.given, arguments.model.generation_config
+    names = {name for name, value in given.items() if value is not None}
+    inputs = {name for name in names - _LOOP_ARGUMENTS if not hasattr(config, name)}
     if inputs and inputs <= _BY_PROMPT:
-        kwargs.update({name: kwargs[name].repeat_interleave(copies, dim=0) for name in inputs})
-        kwargs["num_return_sequences"] = 1
+        given.update({name: given[name].repeat_interleave(copies, dim=0) for name in inputs})
+        given["num_return_sequences"] = 1
     else:  # only the model knows how to repeat images and the like
-        kwargs.update(dict.fromkeys(SAMPLING_SETTINGS), do_sample=True)
+        given.update(dict.fromkeys(SAMPLING_SETTINGS), do_sample=True)
 
 
-def _run_pipeline(pipeline: Any, processor: _Processor, inputs: Any, kwargs: dict[str, Any]) -> Any:
+def _run_pipeline(
+    pipeline: Pipeline, requests: Requests, inputs: object, kwargs: dict[str, Any]
+) -> object:
     model = pipeline.model
     # What the user asked for is checked here; the pipeline's own defaults give way in _run_model.
     from_making = getattr(pipeline, "_generate_kwargs", {})
     asked = {**from_making, **kwargs, **(kwargs.get("generate_kwargs") or {})}
-    refuse_ignored(flatten(asked, model), processor._sampler)
+    refuse_ignored(Arguments(model, asked).given, requests.samplers)
 
-    processor.in_batches = True
+    requests.in_batches = True
     stand_in = copy.copy(pipeline)
-    stand_in.model = copy.copy(model)  # with the same weights
-    stand_in.model.generate = lambda inputs=None, **kw: _run_model(model, processor, inputs, kw)
+    stand_in.model = with_generate(model, functools.partial(_run_model, model, requests))
     output = stand_in(inputs, **kwargs)
     if isinstance(output, list | dict):  # else it is lazy, and nothing has run yet
-        if not processor.prompts_done:
+        if not requests.prompts_done:
             raise ValueError(f"model must be a pipeline that generates, but is {pipeline.task!r}")
-        if np.ndim(processor.seeds) and len(processor.seeds) != processor.prompts_done:
-            raise ValueError(
-                f"seeds must have one for each of the {processor.prompts_done} prompts, "
-                f"but has {len(processor.seeds)}"
-            )
+        requests.check_all_used()
     return output

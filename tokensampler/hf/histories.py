@@ -1,21 +1,26 @@
-"""How the token ids [rows, length] of one call relate to those of an earlier call."""
+"""How the token ids [rows, length] of one call relate to those of earlier calls."""
 
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ids: TypeAlias = NDArray[np.int64]
+Histories: TypeAlias = NDArray[np.int64]
 
 
-def starts_with(ids: Ids, prefix: Ids) -> bool:
+def starts_with(ids: Histories, prefix: Histories) -> bool:
     return np.array_equal(ids[:, : prefix.shape[1]], prefix)
 
 
-def is_next_step(ids: Ids, last: Ids) -> bool:
-    return ids.shape[1] == last.shape[1] + 1 and starts_with(ids, last)
+class Trail:
+    """The ids that one request has shown so far, for a loop that does not say where it starts."""
 
+    def __init__(self, first: Histories) -> None:
+        self.first = self.last = first
 
-def is_same_request(ids: Ids, first: Ids, last: Ids) -> bool:
-    """Whether this is the step after `last`, or a rewind to some step after `first`."""
-    return ids.shape[1] > first.shape[1] and starts_with(last, ids[:, :-1])
+    def is_next_step(self, ids: Histories) -> bool:
+        return ids.shape[1] == self.last.shape[1] + 1 and starts_with(ids, self.last)
+
+    def leads_to(self, ids: Histories) -> bool:
+        """Whether this is the next step, or a rewind to some step after the first."""
+        return ids.shape[1] > self.first.shape[1] and starts_with(self.last, ids[:, :-1])

@@ -2,20 +2,17 @@
 
 import warnings
 import weakref
-from typing import Any
 
-import numpy as np
 import torch
 from transformers import LogitsProcessor
 
-from tokensampler.arrays import to_numpy
-from tokensampler.backends.request import key_part
+import tokensampler as ts
 from tokensampler.hf.caller import Caller, find_caller
-from tokensampler.hf.histories import Ids, is_same_request
+from tokensampler.hf.decoding import Decoding, Loop
+from tokensampler.hf.drafts import DRAFT_SETTINGS, asks_what_is_forbidden, share_ids
+from tokensampler.hf.histories import Trail
+from tokensampler.hf.requests import Requests
 from tokensampler.hf.settings import applied_twice, refuse_in_processor
-from tokensampler.hf.steps import Steps
-from tokensampler.sampler import Sampler
-from tokensampler.sequence import SequenceSampler, require_sampler
 
 
 class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -25,87 +22,72 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
     threads. The sampler's own position is neither read nor moved.
     """
 
-    def __init__(self, sampler: Sampler) -> None:
-        require_sampler(sampler)
+    def __init__(self, sampler: ts.Sampler) -> None:
+        if not isinstance(sampler, ts.Sampler):
+            raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r:.60}")
         self._sampler = sampler
-        self._calls: dict[int, Steps] = {}  # those in progress, by the id of their config
-        self._own_loop: tuple[Steps, Ids, Ids] | None = None  # with its first and last ids
+        self._requests = Requests(sampler)
+        self._calls: dict[int, Decoding] = {}  # those in progress, by the id of their config
+        self._own_loop: tuple[Decoding, Trail] | None = None
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """For ids [rows, length] and scores [rows, V]: 0 at each row's token, -inf elsewhere."""
         _check_tensors(input_ids, scores)
         caller = find_caller()
         if caller is None:
-            return self._steps_of_own_loop(input_ids).choose(input_ids, scores)
-        key = id(caller.config)
-        if key not in self._calls:
-            refuse_in_processor(caller.config, self._sampler)
-            self._calls[key] = self._begin(caller.prompt, caller)
-            weakref.finalize(caller.config, self._calls.pop, key)
-        steps = self._calls[key]
-        if caller.assistant is None:
-            # Prompt lookup sends ones to ask which tokens are forbidden. A draw would forbid all.
-            if caller.config.prompt_lookup_num_tokens and (scores == 1).all():
-                return self._vet_draft(input_ids, scores, input_ids.unique())
-            return steps.choose(input_ids, scores)
-        if _vocab_size(caller.assistant) != _vocab_size(caller.model):
-            return scores  # another tokenizer's ids: it drafts unaided, and the sampler verifies
-        scores = (steps.choose if caller.config.do_sample else steps.propose)(input_ids, scores)
-        return self._vet_draft(input_ids, scores, scores.argmax(dim=1))
+            return self._decoding_of_own_loop(input_ids, scores).choose(input_ids, scores)
+        config, drafter = caller.config, caller.drafter
+        if drafter is not None and not share_ids(drafter, caller.model):
+            return scores  # it drafts unaided, and the sampler verifies
+        if config.prompt_lookup_num_tokens and asks_what_is_forbidden(scores):
+            return scores
+        if id(config) not in self._calls:
+            self._calls[id(config)] = self._begin(caller, scores)
+            weakref.finalize(config, self._calls.pop, id(config))
+        decoding = self._calls[id(config)]
+        if drafter is None or config.do_sample:
+            return decoding.choose(input_ids, scores)
+        return decoding.propose(input_ids, scores)
 
-    def _vet_draft(self, input_ids: Any, scores: Any, candidates: Any) -> Any:
-        """The scores for a draft's next token, which will be one of the candidates."""
-        return scores
-
-    def _steps_of_own_loop(self, input_ids: Any) -> Steps:
-        ids = to_numpy(input_ids).astype(np.int64)
-        if self._own_loop and is_same_request(ids, *self._own_loop[1:]):
-            self._own_loop = *self._own_loop[:2], ids
+    def _decoding_of_own_loop(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Decoding:
+        ids = input_ids.to("cpu", torch.int64, copy=True).numpy()
+        if self._own_loop and self._own_loop[1].leads_to(ids):
+            self._own_loop[1].last = ids
         else:
-            self._own_loop = self._begin(input_ids, None), ids, ids
+            self._own_loop = (
+                Decoding(self._requests, Loop(input_ids, free=True), scores),
+                Trail(ids),
+            )
         return self._own_loop[0]
 
-    def _begin(self, prompt: Any, caller: Caller | None) -> Steps:
-        copies = caller.config.num_return_sequences if caller else 1
-        if caller and any(each is self for each in caller.processors[:-1]):
+    def _begin(self, caller: Caller, scores: torch.Tensor) -> Decoding:
+        config = caller.config
+        refuse_in_processor(config, self._sampler)
+        if any(each is self for each in caller.processors[:-1]):
             raise ValueError(
                 "SamplerLogitsProcessor must be last in logits_processor, since it leaves one "
                 f"token, but {type(caller.processors[-1]).__name__} comes after it"
             )
-        if caller and (twice := applied_twice(caller.config, self._sampler)):
+        if twice := applied_twice(config, self._sampler):
             warnings.warn(
                 f"transformers and the sampler both apply {' and '.join(twice)}: pass "
                 f"{twice[0]}=None to generate, or use tokensampler.hf.generate",
                 stacklevel=2,
             )
-        seed, stream = keys_for_rows(self._sampler.seed, len(prompt), copies)
-        run = SequenceSampler(self._sampler, seed=seed, stream=stream)
-        return Steps(run, prompt, caller and caller.mask, copies)
+        drafts = caller.assistant is not None or any(
+            getattr(config, name, None) for name in DRAFT_SETTINGS
+        )
+        loop = Loop(caller.prompt, caller.mask, config.num_return_sequences, drafts, free=drafts)
+        return Decoding(self._requests, loop, scores)
 
     def __repr__(self) -> str:
         return f"SamplerLogitsProcessor({self._sampler})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["SamplerLogitsProcessor"], tuple[ts.Sampler]]:
         return SamplerLogitsProcessor, (self._sampler,)
 
 
-def keys_for_rows(seed: Any, rows: int, copies: int, first_row: int = 0) -> tuple[Any, Any]:
-    """The seed and stream of rows that hold `copies` of each prompt in turn.
-
-    One seed gives each row a stream. With a seed for each prompt, its copies are the streams.
-    """
-    if seed is None or (seeds := key_part("seed", seed)).ndim == 0:
-        return seed, first_row + np.arange(rows)
-    if seeds.shape == (rows,):
-        return seeds, 0
-    if seeds.shape == (rows // copies,):
-        return np.repeat(seeds, copies), np.arange(rows) % copies
-    raise ValueError(
-        f"seeds must be an integer or one for each of the {rows // copies} prompts, but are {seed}"
-    )
-
-
-def _check_tensors(input_ids: Any, scores: Any) -> None:
+def _check_tensors(input_ids: object, scores: object) -> None:
     if not isinstance(input_ids, torch.Tensor) or not isinstance(scores, torch.Tensor):
         raise TypeError(
             "input_ids and scores must be torch tensors, but are "
@@ -116,7 +98,3 @@ def _check_tensors(input_ids: Any, scores: Any) -> None:
             "input_ids must be [rows, length] and scores [rows, V], but their shapes are "
             f"{tuple(input_ids.shape)} and {tuple(scores.shape)}"
         )
-
-
-def _vocab_size(model: Any) -> Any:
-    return model.config.get_text_config().vocab_size

@@ -1,14 +1,18 @@
 """Settings of `generate` that would do nothing, or the wrong thing, beside a sampler."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import GenerationConfig
+import torch
+from transformers import GenerationConfig, PreTrainedModel
 
-from tokensampler.presets.generation_config import SAMPLING_SETTINGS
-from tokensampler.sampler import Sampler
-from tokensampler.stages import LogitBias, RepetitionPenalty, Temperature
+from tokensampler import LogitBias, RepetitionPenalty, Sampler, Temperature
 
+# What transformers applies only if do_sample is true, and after the sampler has drawn.
+SAMPLING_SETTINGS = (
+    *("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p"),
+    *("epsilon_cutoff", "eta_cutoff"),
+)
 # Other ways to choose tokens, each with the value that turns it off.
 OTHER_STRATEGIES = {
     "num_beams": 1,
@@ -32,50 +36,94 @@ _NEVER = {
 _CHECKED_IN_A_PROCESSOR = ("num_beams", "assistant_ensemble_weight", "watermarking_config")
 
 
-def flatten(kwargs: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """The keywords, with what `generation_config` changes in the model's own spelled out."""
-    flat = dict(kwargs)
-    config, own = flat.pop("generation_config", None), model.generation_config
-    if config is None:
-        return flat
-    if not isinstance(config, GenerationConfig):
-        raise TypeError(f"generation_config must be a GenerationConfig, but is {config!r}")
-    changed = {
-        name: value
-        for name, value in vars(config).items()
-        if value is not None and not name.startswith("_") and value != getattr(own, name, value)
-    }
-    return {**changed, **flat}
+class Arguments:
+    """The keywords of a call to `generate`. Indexing falls back on the model's own config.
+
+    Attributes:
+        given: the keywords, with what `generation_config=` changes in the model's spelled out.
+    """
+
+    def __init__(self, model: PreTrainedModel, kwargs: Mapping[str, object]) -> None:
+        self.model = model
+        architecture = getattr(model, "config", None)
+        self.has_encoder: bool = getattr(architecture, "is_encoder_decoder", False)
+        self.is_whisper = getattr(architecture, "model_type", None) == "whisper"
+        self.given: dict[str, Any] = dict(kwargs)
+        config, own = self.given.pop("generation_config", None), model.generation_config
+        if config is None:
+            return
+        if not isinstance(config, GenerationConfig):
+            raise TypeError(f"generation_config must be a GenerationConfig, but is {config!r}")
+        for name, value in vars(config).items():
+            if (
+                value is not None
+                and not name.startswith("_")
+                and value != getattr(own, name, value)
+            ):
+                self.given.setdefault(name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given.get(name, getattr(self.model.generation_config, name, None))
+
+    @property
+    def ends(self) -> list[int]:
+        return id_list(self["eos_token_id"])
+
+    @property
+    def pad(self) -> int | None:
+        return next(iter(id_list(self["pad_token_id"]) or self.ends), None)
 
 
-def refuse_ignored(settings: Mapping[str, Any], sampler: Sampler) -> None:
-    """Raise ValueError naming each setting that the sampler would make pointless."""
+def id_list(setting: int | Sequence[int] | torch.Tensor | None) -> list[int]:
+    return [] if setting is None else list(torch.as_tensor(setting).reshape(-1).tolist())
+
+
+def give_way(arguments: Arguments, samplers: Sequence[Sampler]) -> None:
+    """Turn off the defaults that the samplers replace."""
+    given, own = arguments.given, arguments.model.generation_config
+    twice = [applied_twice(own, sampler) for sampler in samplers]
+    for name in {name for names in twice for name in names} - given.keys():
+        if not all(name in names for names in twice):
+            raise ValueError(
+                f"the model's generation config sets {name}, which only some of the samplers "
+                f"replace: give it to each sampler that should have it, and pass {name}=None"
+            )
+        given[name] = None
+    for name, off in {**dict.fromkeys(SAMPLING_SETTINGS), **OTHER_STRATEGIES}.items():
+        if arguments[name] not in (None, off):
+            given[name] = off
+    given["do_sample"] = False
+
+
+def refuse_ignored(settings: Mapping[str, object], samplers: Sequence[Sampler]) -> None:
+    """Raise ValueError naming each setting that the samplers would make pointless."""
     problems = []
     for name, value in settings.items():
-        if value is not None and (why := _why_ignored(name, value, sampler)):
+        if value is not None and (why := _why_ignored(name, value, samplers)):
             problems.append(f"{name}={value!r:.60} ({why})")
     if problems:
         raise ValueError(f"a sampler cannot be combined with {' or '.join(problems)}")
 
 
-def refuse_in_processor(config: Any, sampler: Sampler) -> None:
+def refuse_in_processor(config: GenerationConfig, sampler: Sampler) -> None:
     """Of a merged config, in which a model's default temperature and the like are no fault."""
-    refuse_ignored({name: getattr(config, name, None) for name in _CHECKED_IN_A_PROCESSOR}, sampler)
+    settings = {name: getattr(config, name, None) for name in _CHECKED_IN_A_PROCESSOR}
+    refuse_ignored(settings, [sampler])
 
 
-def _why_ignored(name: str, value: Any, sampler: Sampler) -> str | None:
+def _why_ignored(name: str, value: object, samplers: Sequence[Sampler]) -> str | None:
     if name in SAMPLING_SETTINGS:
         return f"it would do nothing; give {name} to the Sampler"
     if name in OTHER_STRATEGIES and value != OTHER_STRATEGIES[name]:
         return f"the sampler draws one token a row; pass {name}={OTHER_STRATEGIES[name]}"
-    if name == "do_sample" and not value and Temperature(0) not in sampler.stages:
+    if name == "do_sample" and not value and any(Temperature(0) not in s.stages for s in samplers):
         return "the sampler would still sample; for greedy, use Sampler(temperature=0)"
     if name == "cache_implementation" and str(value).startswith("paged"):
         return _NO_CONTINUOUS_BATCHING
     return _NEVER.get(name)
 
 
-def applied_twice(config: Any, sampler: Sampler) -> list[str]:
+def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
     """Edits in the config that the sampler makes too, as one from `from_generation_config` does."""
     names = []
     penalizes = any(isinstance(stage, RepetitionPenalty) for stage in sampler.stages)

@@ -5,12 +5,16 @@ import contextlib
 import io
 import pickle
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
-from tokensampler.hf.histories import Ids, is_next_step, is_same_request
+from tokensampler.hf.histories import Histories, Trail
+
+T = TypeVar("T")
+Processor: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 # Of transformers' own processors, only these depend on their earlier calls.
 _STATEFUL = (
@@ -23,7 +27,7 @@ _REQUESTS_REMEMBERED = 256
 _PICKLE_ERRORS = (pickle.PickleError, AttributeError, RuntimeError, TypeError, ValueError)
 
 
-def may_keep_state(processor: Any) -> bool:
+def may_keep_state(processor: Processor) -> bool:
     kind = type(processor)
     if kind.__module__ == "transformers.generation.logits_process":
         return kind.__name__ in _STATEFUL
@@ -33,22 +37,23 @@ def may_keep_state(processor: Any) -> bool:
 class Template:
     """Makes copies of a processor as it was when wrapped. They share its models and tokenizers."""
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Processor) -> None:
         self.name = type(processor).__name__
-        self._shared: dict[int, Any] = {}
+        self._shared: dict[int, object] = {}
         self._frozen = self.freeze(processor, self._shared)
         self._unused = [processor]
 
-    def make(self) -> Any:
+    def make(self) -> Processor:
         shared = self._shared
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: int) -> Any:
+            def persistent_load(self, key: int) -> object:
                 return shared[key]
 
         if self._frozen is not None:
             with contextlib.suppress(*_PICKLE_ERRORS):
-                return Unpickler(io.BytesIO(self._frozen)).load()
+                copy: Processor = Unpickler(io.BytesIO(self._frozen)).load()
+                return copy
         try:
             return self._unused.pop()
         except IndexError:
@@ -58,11 +63,11 @@ class Template:
             ) from None
 
     @staticmethod
-    def freeze(processor: Any, shared: dict[int, Any]) -> bytes | None:
+    def freeze(processor: Processor, shared: dict[int, object]) -> bytes | None:
         """The state as bytes, or None if some of it is out of Python's reach."""
 
         class Pickler(pickle.Pickler):
-            def persistent_id(self, part: Any) -> int | None:
+            def persistent_id(self, part: object) -> int | None:
                 is_code = isinstance(part, type | types.FunctionType | types.ModuleType)
                 is_tokenizer = hasattr(part, "encode") and hasattr(part, "decode")
                 is_model = isinstance(part, torch.nn.Module) and part is not processor
@@ -87,40 +92,40 @@ class Guarded:
 
     def __init__(self, template: Template, one_request: bool) -> None:
         self._template, self._one_request = template, one_request
-        self._first: Ids | None = None
-        self._last: Ids
+        self._trail: Trail | None = None
         self._left: collections.deque[int] = collections.deque(maxlen=_REQUESTS_REMEMBERED)
 
-    def processor_for(self, ids: Ids | None) -> Any:
+    def processor_for(self, ids: Histories | None) -> Processor:
+        trail = self._trail
         if ids is None:  # nothing tells requests apart, so only a processor without state may go on
             ids = np.empty((0, 0), np.int64)
-            if self._first is not None and self._has_changed():
+            if trail and self._has_changed():
                 raise TypeError(f"{self._template.name} keeps state between calls")
-        if self._first is None:
+        if trail is None:
             self._start(ids)
-        elif not is_next_step(ids, self._last):
-            if not self._has_changed():
-                self._first = ids
-            else:
-                self._refuse_if_rewound(ids, self._first)
-                self._left.append(hash(self._last.tobytes()))
-                self._start(ids)
-        self._last = ids
+        elif trail.is_next_step(ids):
+            trail.last = ids
+        elif self._has_changed():
+            self._refuse_if_rewound(ids, trail)
+            self._left.append(hash(trail.last.tobytes()))
+            self._start(ids)
+        else:
+            self._trail = Trail(ids)
         return self._processor
 
-    def _start(self, ids: Ids) -> None:
+    def _start(self, ids: Histories) -> None:
         self._processor = self._template.make()
-        self._first, self._untouched = ids, Template.freeze(self._processor, {})
+        self._trail, self._untouched = Trail(ids), Template.freeze(self._processor, {})
 
     def _has_changed(self) -> bool:
         return self._untouched is None or self._untouched != Template.freeze(self._processor, {})
 
-    def _refuse_if_rewound(self, ids: Ids, first: Ids) -> None:
+    def _refuse_if_rewound(self, ids: Histories, trail: Trail) -> None:
         advice = "If what it keeps is only a cache, pass stateless=True to wrap"
-        if self._one_request or is_same_request(ids, first, self._last):
+        if self._one_request or trail.leads_to(ids):
             raise ValueError(
                 f"{self._template.name} keeps state between calls and cannot rewind, but after "
-                f"{self._last.shape[1]} tokens it was given {ids.shape[1]} that are not the next "
+                f"{trail.last.shape[1]} tokens it was given {ids.shape[1]} that are not the next "
                 f"step: run it without a draft or assistant model. {advice}"
             )
         if hash(ids[:, :-1].tobytes()) in self._left:
@@ -128,3 +133,9 @@ class Guarded:
                 f"{self._template.name} keeps state between calls, but several requests share it "
                 f"at once: wrap it for each, or pass it through generation_kwargs. {advice}"
             )
+
+
+def for_request(hook: T) -> T:
+    """The hook, or a fresh one to serve a single request if it keeps state between calls."""
+    fresh: T = hook.for_request() if hasattr(hook, "for_request") else hook
+    return fresh

@@ -1,89 +1,125 @@
-"""The draws of one `generate` call, each put in the form that makes transformers pick it."""
+"""The two ways to draw the tokens of a batch: a Generation for each row, or all rows as one."""
 
-import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tokensampler.arrays import framework_of, to_numpy
-from tokensampler.backends.request import Request
-from tokensampler.plan import Outcome, Want
-from tokensampler.sequence import SequenceSampler
-
-_LEAST_DOUBT = 1e-30  # what a draft that is certain leaves to the other tokens
+import tokensampler as ts
+from tokensampler.hf.requests import Batch
+from tokensampler.hf.stateful import for_request
+from tokensampler.typing import Array
 
 
-class Steps:
-    """A step's position is the length of its ids less the prompt's, so rewinds need no care.
+class Drawn(NamedTuple):
+    tokens: list[int]
+    probs: NDArray[np.float64] | None  # [rows, V], if asked for
+
+
+class RowSteps:
+    """Each row is a Generation, so a step does not read the ids again."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._generations = [
+            _with_batch_axis(row.sampler).start(row.prompt, seed=row.seed, stream=row.stream)
+            for row in batch.rows
+        ]
+        self._position = 0
+
+    def draw(self, ids: torch.Tensor, scores: torch.Tensor, position: int, probs: bool) -> Drawn:
+        generations = self._generations
+        if position != self._position:
+            self._move(ids, position)
+        if probs:
+            draws = [g.draw(scores[row, None], probs=True) for row, g in enumerate(generations)]
+            tokens = [int(draw.token) for draw in draws]
+            drawn = Drawn(tokens, np.concatenate([np.asarray(draw.probs) for draw in draws]))
+        elif len(generations) == 1:
+            drawn = Drawn(generations[0].step(scores).tolist(), None)
+        else:
+            drawn = Drawn(ts.step(generations, scores).tolist(), None)
+        self._position += 1
+        return drawn
+
+    def correct(self, row: int, token: int) -> None:
+        """The loop wrote this token in place of the last one drawn."""
+        self._generations[row].rewind(1)
+        self._generations[row].append(token)
+
+    def _move(self, ids: torch.Tensor, position: int) -> None:
+        """Go back after a draft, or catch up if another processor called ours only now and then."""
+        for generation, written in zip(self._generations, ids, strict=True):
+            if position < self._position:
+                generation.rewind(self._position - position)
+            else:
+                unsure = min(self._position, generation.position, 1)  # the last token drawn
+                generation.rewind(unsure)
+                generation.append(written[self._position - unsure - position :].tolist())
+        self._position = position
+
+
+class BatchSteps:
+    """One sampler draws all rows from the ids as they are, so its hooks see the whole batch.
 
     Args:
-        mask: the prompt's attention mask, or None.
-        copies: how many consecutive rows come from each prompt.
-        record: keep each step's log-probabilities in `logprobs`, by position.
+        padding: which ids of the prompt [rows, length] are no part of the history.
     """
 
-    def __init__(
-        self,
-        run: SequenceSampler,
-        prompt: Any,
-        mask: Any = None,
-        copies: int = 1,
-        record: bool = False,
-    ) -> None:
-        self._run, self._record = run, record
-        rows, self._start = prompt.shape
-        # With embeddings for a prompt, the mask covers them and there are no ids to hide.
-        padded = mask is not None and mask.shape == prompt.shape
-        self._padding = to_numpy(mask) == 0 if padded else None
-        # Per-row settings line up with the first axis, so those for each prompt need their own.
-        per_prompt = any(plan.shape == (rows // copies,) for plan in run.sampler._chain.plans)
-        self._rows = (rows // copies, copies) if copies > 1 and per_prompt else (rows,)
-        if isinstance(run.seed, list):
-            run.seed = np.array(run.seed, np.uint64).reshape(self._rows)
-        if isinstance(run.stream, list):
-            run.stream = np.array(run.stream, np.uint64).reshape(self._rows)
-        self.logprobs: dict[int, Any] = {}
+    def __init__(self, sampler: ts.Sampler, batch: Batch, padding: torch.Tensor | None) -> None:
+        if has_hooks(sampler):
+            sampler = sampler.replace(stages=[for_request(stage) for stage in sampler.stages])
+        self._sampler, self._shape, self._padding = sampler, batch.shape, padding
+        self._seeds = np.array([row.seed for row in batch.rows], np.uint64).reshape(batch.shape)
+        self._streams = np.array([row.stream for row in batch.rows], np.uint64).reshape(batch.shape)
+        self._states: dict[int, NDArray[np.float64] | None] = {}
 
-    def choose(self, input_ids: Any, scores: Any) -> Any:
-        """0 at the token drawn, and -inf elsewhere."""
-        outcome = self._draw(input_ids, scores, Want(mass=self._record, weights=self._record))
-        if self._record:
-            with np.errstate(divide="ignore"):
-                logprobs = np.log(outcome.weights / outcome.mass[..., None]).astype(np.float32)
-            position = input_ids.shape[1] - self._start
-            self.logprobs[position] = _column(logprobs, scores).reshape(scores.shape)
-        return torch.full_like(scores, -math.inf).scatter_(1, _column(outcome.token, scores), 0.0)
-
-    def propose(self, input_ids: Any, scores: Any) -> Any:
-        """Scores with the token drawn on top at its own probability: an assistant model stops
-        drafting when that falls below its threshold."""
-        outcome = self._draw(input_ids, scores, Want(mass=True))
-        chance = outcome.weight / outcome.mass
-        others = np.log(np.maximum(1 - chance, _LEAST_DOUBT) / scores.shape[1])
-        top = np.maximum(np.log(chance), others + 1)
-        others, top = (_column(x.astype(np.float32), scores).to(scores) for x in (others, top))
-        return others.expand_as(scores).scatter(1, _column(outcome.token, scores), top)
-
-    def _draw(self, input_ids: Any, scores: Any, want: Want) -> Outcome:
-        # Not Sampler.draw and then .probs, which would call each hook twice at one position.
-        position = input_ids.shape[1] - self._start
-        request = Request(
-            scores.reshape(*self._rows, scores.shape[1]),
-            framework_of(scores),
-            tokens=self._history(input_ids) if self._run.reads_history else None,
-            **self._run.arguments(scores, position),
+    def draw(self, ids: torch.Tensor, scores: torch.Tensor, position: int, probs: bool) -> Drawn:
+        draw = self._sampler.draw(
+            scores.reshape(*self._shape, scores.shape[1]),
+            position=position,
+            seed=self._seeds,
+            stream=self._streams,
+            tokens=self._history(ids) if self._sampler.needs_history else None,
+            state=self._states.get(position),
+            probs=probs,
         )
-        outcome = self._run.sampler._run(request, want)
-        self._run.remember(position, outcome.state)
-        return outcome
+        self._states[position + 1] = draw.state
+        tokens = draw.token.reshape(-1).tolist()
+        return Drawn(tokens, None if draw.probs is None else draw.probs.reshape(scores.shape))
 
-    def _history(self, input_ids: Any) -> Any:
-        ids = to_numpy(input_ids).astype(np.int64)
+    def correct(self, row: int, token: int) -> None:
+        """There is nothing to correct, since each step reads the ids."""
+
+    def _history(self, ids: torch.Tensor) -> torch.Tensor:
+        history = ids.to("cpu", torch.int64, copy=True)
         if self._padding is not None:
-            ids[:, : self._start][self._padding] = -1
-        return ids.reshape(*self._rows, ids.shape[1])
+            history[:, : self._padding.shape[1]][self._padding] = -1
+        return history.reshape(*self._shape, ids.shape[1])
 
 
-def _column(values: Any, like: Any) -> Any:
-    return torch.from_numpy(values.reshape(-1, 1)).to(like.device)
+def has_hooks(sampler: ts.Sampler) -> bool:
+    return not all(isinstance(stage, ts.Stage) for stage in sampler.stages)
+
+
+def _with_batch_axis(sampler: ts.Sampler) -> ts.Sampler:
+    if not has_hooks(sampler):
+        return sampler
+    stages = [each if isinstance(each, ts.Stage) else _BatchOfOne(each) for each in sampler.stages]
+    return sampler.replace(stages=stages)
+
+
+class _BatchOfOne:
+    """Shows a hook its row's ids as [1, length], the rank that they have all over transformers."""
+
+    def __init__(self, hook: ts.Hook) -> None:
+        self._hook = hook
+
+    def for_request(self) -> "_BatchOfOne":
+        return _BatchOfOne(for_request(self._hook))
+
+    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> Array:
+        return self._hook(tokens[None], scores)
+
+    def __repr__(self) -> str:
+        return repr(self._hook)

@@ -1,20 +1,27 @@
 """transformers' logits processors as hooks, for scores of any framework and rank."""
 
 import functools
+import os
 import threading
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from tokensampler.arrays import Array, check_shape, framework_of, to_numpy
-from tokensampler.backends.request import history, table
-from tokensampler.hf.histories import Ids, is_same_request, starts_with
-from tokensampler.hf.stateful import Guarded, Template, may_keep_state
-from tokensampler.stages.settings import prompt_ids
+from tokensampler import Sampler
+from tokensampler.hf.histories import Histories, Trail, starts_with
+from tokensampler.hf.stateful import Guarded, Processor, Template, may_keep_state
+from tokensampler.hf.tensors import float32_tensor, history_for_each_row, in_framework_of
+from tokensampler.typing import Array, Ids
 
 
-def wrap(processor: Any, *, prompt: Any = None, stateless: bool = False) -> "Wrapped":
+def wrap(
+    processor: Processor | Sequence[Processor],
+    *,
+    prompt: Ids | None = None,
+    stateless: bool = False,
+) -> "Wrapped":
     """A transformers logits processor, or a list of them, as a hook `(tokens, scores) -> scores`.
 
     The hook is an mlx-lm logits processor and a stage of a Sampler. A processor that changes its
@@ -26,11 +33,11 @@ def wrap(processor: Any, *, prompt: Any = None, stateless: bool = False) -> "Wra
     """
     if not isinstance(stateless, bool):
         raise TypeError(f"stateless must be True or False, but is {stateless!r}")
-    prompt = prompt_ids(prompt)
-    return Wrapped(_flatten(processor), prompt, stateless)
+    checked = None if prompt is None else list(Sampler().start(prompt).prompt)
+    return Wrapped(_flatten(processor), checked, stateless)
 
 
-def _flatten(processor: Any) -> list[Any]:
+def _flatten(processor: object) -> list[Processor]:
     if isinstance(processor, list | tuple):
         return [each for part in processor for each in _flatten(part)]
     if not callable(processor) or isinstance(processor, type):
@@ -41,46 +48,65 @@ def _flatten(processor: Any) -> list[Any]:
     return [processor]
 
 
+class _Turns:
+    """Lets one thread at a time run the processors."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        _all_turns.add(self)
+
+
+def _unlock_all() -> None:
+    """A forked child has none of the threads that held a lock, so nobody would release it."""
+    for turns in _all_turns:
+        turns.lock = threading.Lock()
+
+
+_all_turns: "weakref.WeakSet[_Turns]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_unlock_all)
+
+
 class Wrapped:
     """Gives processors what transformers would: int64 ids [rows, n], float32 scores [rows, V]."""
 
-    def __init__(self, processors: list[Any], prompt: tuple[int, ...] | None, stateless: bool):
+    def __init__(self, processors: list[Processor], prompt: list[int] | None, stateless: bool):
         self._processors, self._prompt, self._stateless = processors, prompt, stateless
         self._templates = [
             Template(each) if not stateless and may_keep_state(each) else None
             for each in processors
         ]
-        self._lock = threading.Lock()  # shared with the copies, as stateless processors are
+        self._turns = _Turns()  # shared with the copies, as stateless processors are
         self._reset(one_request=False)
 
     def _reset(self, one_request: bool) -> None:
         self._one_request = one_request
         self._guards: dict[tuple[int, int | None], Guarded] = {}
-        self._restorer = _PromptRestorer(self._prompt) if self._prompt else None
+        self._trail: Trail | None = None
+        self._left_out = np.empty((1, 0), np.int64)
 
-    def _for_request(self) -> "Wrapped":
-        """A copy that has seen nothing, for one request. Generation loops call this."""
+    def for_request(self) -> "Wrapped":
+        """A copy that has seen nothing, for one request. `Sampler.start` calls this."""
         fresh = object.__new__(Wrapped)
         vars(fresh).update(vars(self))
         fresh._reset(one_request=True)
         return fresh
 
-    def __call__(self, tokens: Any, scores: Array) -> Array:
-        """Float32 scores of the same framework, device and shape. The arguments are not changed."""
-        framework = framework_of(scores)
-        check_shape(scores.shape)
-        shape = tuple(scores.shape)
-        rows = framework.float32_copy(scores)
-        if framework.name != "torch":
-            rows = torch.from_numpy(np.array(to_numpy(rows)))
-        rows = rows.reshape(-1, shape[-1])
-        if len(rows):
-            with self._lock, torch.no_grad():
-                rows = self._process(tokens, rows, shape[:-1])
-        rows = rows.reshape(shape)
-        return rows if framework.name == "torch" else framework.from_numpy(rows.numpy(), scores)
+    _for_request = for_request  # the name by which tokensampler.sequence knows it
 
-    def _process(self, tokens: Any, scores: Any, leading: tuple[int, ...]) -> Any:
+    def __call__(self, tokens: Ids | None, scores: Array) -> Array:
+        """Float32 scores of the same framework, device and shape. The arguments are not changed."""
+        values = float32_tensor(scores)
+        shape = tuple(values.shape)
+        rows = values.reshape(-1, shape[-1])
+        if len(rows):
+            with self._turns.lock, torch.no_grad():
+                rows = self._process(tokens, rows, shape[:-1])
+        return in_framework_of(scores, rows.reshape(shape))
+
+    def _process(
+        self, tokens: Ids | None, scores: torch.Tensor, leading: tuple[int, ...]
+    ) -> torch.Tensor:
         if tokens is None:
             try:
                 return self._run(None, scores)
@@ -89,10 +115,9 @@ class Wrapped:
                     f"{self} needs the tokens so far: pass tokens=, or in mlx-lm pass "
                     "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
                 ) from error
-        ids = table("tokens", history(tokens), leading, 1)
-        if self._restorer:
-            ids = self._restorer.restore(ids)
-        ids = np.repeat(ids, len(scores) // len(ids), axis=0)
+        ids = history_for_each_row(tokens, leading)
+        if self._prompt:
+            ids = self._with_whole_prompt(ids, self._prompt)
         if ids.size == 0 or ids.min() >= 0:
             return self._run(ids, scores)
         # Processors know nothing of padding, so each row runs alone with its real tokens.
@@ -100,7 +125,20 @@ class Wrapped:
             [self._run(own[None, own >= 0], scores[row, None], row) for row, own in enumerate(ids)]
         )
 
-    def _run(self, ids: Ids | None, scores: Any, row: int | None = None) -> Any:
+    def _with_whole_prompt(self, ids: Histories, prompt: list[int]) -> Histories:
+        """A request's first call shows how much of the prompt its loop leaves out."""
+        shown = ids[:1]
+        if (ids != shown).any():
+            raise ValueError(f"prompt= is for one sequence, but tokens has {len(ids)} rows")
+        if self._trail and self._trail.leads_to(shown):
+            self._trail.last = shown
+        else:
+            self._left_out, self._trail = _left_out(np.array([prompt]), shown), Trail(shown)
+        return np.concatenate([self._left_out.repeat(len(ids), axis=0), ids], axis=1)
+
+    def _run(
+        self, ids: Histories | None, scores: torch.Tensor, row: int | None = None
+    ) -> torch.Tensor:
         input_ids = None if ids is None else torch.tensor(ids, device=scores.device)
         shape = tuple(scores.shape)
         for number, processor in enumerate(self._processors):
@@ -120,36 +158,19 @@ class Wrapped:
         names = [getattr(each, "__name__", type(each).__name__) for each in self._processors]
         return f"wrap({names[0]})" if len(names) == 1 else f"wrap([{', '.join(names)}])"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Wrapped"], tuple[list[Processor]]]:
         remake = functools.partial(wrap, prompt=self._prompt, stateless=self._stateless)
         return remake, (self._processors,)
 
 
-class _PromptRestorer:
-    """Puts back the start of the prompt, which mlx-lm omits with a draft model or a cache."""
-
-    def __init__(self, prompt: tuple[int, ...]) -> None:
-        self._prompt = np.array([prompt], np.int64)
-        self._seen: tuple[Ids, Ids] | None = None  # the first and the last ids of this request
-        self._missing = 0
-
-    def restore(self, ids: Ids) -> Ids:
-        if len(ids) != 1:
-            raise ValueError(f"prompt= is for one sequence, but tokens has {len(ids)} rows")
-        ids = ids.copy()
-        if self._seen and is_same_request(ids, *self._seen):
-            self._seen = self._seen[0], ids
-        else:
-            self._missing, self._seen = self._count_missing(ids), (ids, ids)
-        return np.concatenate([self._prompt[:, : self._missing], ids], axis=1)
-
-    def _count_missing(self, ids: Ids) -> int:
-        if starts_with(ids, self._prompt):
-            return 0
-        missing = self._prompt.shape[1] - ids.shape[1]
-        if missing < 0 or not np.array_equal(self._prompt[:, missing:], ids):
-            raise ValueError(
-                "prompt= must be the ids of the prompt in use, but it ends in "
-                f"{self._prompt[0, -5:].tolist()} and the tokens in {ids[0, -5:].tolist()}"
-            )
-        return int(missing)
+def _left_out(prompt: Histories, shown: Histories) -> Histories:
+    """The start of the prompt, which mlx-lm omits with a draft model or a cache."""
+    if starts_with(shown, prompt):
+        return prompt[:, :0]
+    missing = prompt.shape[1] - shown.shape[1]
+    if missing < 0 or not np.array_equal(prompt[:, missing:], shown):
+        raise ValueError(
+            "prompt= must be the ids of the prompt in use, but it ends in "
+            f"{prompt[0, -5:].tolist()} and the tokens in {shown[0, -5:].tolist()}"
+        )
+    return prompt[:, :missing]

@@ -1,0 +1,31 @@
+"""How transformers' assisted generation shows itself to a logits processor."""
+
+import torch
+from transformers import PreTrainedModel, StopStringCriteria
+
+# Besides assistant_model=, each of these makes generate draft tokens and then verify them.
+DRAFT_SETTINGS = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+
+
+def share_ids(assistant: PreTrainedModel, model: PreTrainedModel) -> bool:
+    """Whether they have the same tokenizer, by transformers' own rule."""
+    first, second = (each.config.get_text_config().vocab_size for each in (assistant, model))
+    return bool(first == second)
+
+
+def asks_what_is_forbidden(scores: torch.Tensor) -> bool:
+    """Prompt lookup sends ones to see which tokens come back masked. A draw would mask all."""
+    return bool((scores == 1).all())
+
+
+def without_stops(
+    stops: StopStringCriteria, ids: torch.Tensor, scores: torch.Tensor, candidates: torch.Tensor
+) -> torch.Tensor:
+    """A draft's scores, less those of its candidates that would complete a stop string.
+
+    transformers looks for a stop string only at the end of each round of accepted drafts. If no
+    draft may complete one, the model has to, and that ends the round.
+    """
+    recent = ids[:, -stops.maximum_token_len :].expand(len(candidates), -1)
+    completes = stops(torch.cat([recent, candidates[:, None]], dim=1), None)
+    return scores.index_fill(1, candidates[completes], -torch.inf)
