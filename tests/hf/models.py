@@ -23,6 +23,22 @@ def tiny_model(seed=0, vocab_size=VOCAB_SIZE):
     return transformers.LlamaForCausalLM(config).double().eval()
 
 
+def with_fixed_scores(model, scores):
+    """The model, but with these scores by id after any context, and -30 for the other ids."""
+
+    def fixed(module, inputs, logits):
+        logits = logits.new_full(logits.shape, -30)
+        logits[..., list(scores)] = logits.new_tensor(list(scores.values()))
+        return logits
+
+    model.get_output_embeddings().register_forward_hook(fixed)
+    return model
+
+
+def abc_model():
+    return with_fixed_scores(tiny_model(), {ord("a"): 3, ord("b"): 2, ord("c"): 1})
+
+
 def by_hand(model, sampler, prompt, steps, **keys):
     """The oracle: no cache, no padding and no generate()."""
     import torch

@@ -5,23 +5,49 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import cast
+from dataclasses import dataclass
+from typing import TypeAlias, cast
 
 import torch
-from transformers import GenerationMixin, PreTrainedModel, StopStringCriteria
+from transformers import (
+    EosTokenCriteria,
+    GenerationMixin,
+    MaxLengthCriteria,
+    MaxTimeCriteria,
+    PreTrainedModel,
+    StopStringCriteria,
+)
 
-from tokensampler.hf.decoding import Decoding, Loop
+from tokensampler.hf.decoding import Decoding, Loop, Windows
 from tokensampler.hf.drafts import DRAFT_SETTINGS, asks_what_is_forbidden, share_ids, without_stops
 from tokensampler.hf.histories import Trail, starts_with
 from tokensampler.hf.requests import Requests
-from tokensampler.hf.settings import Arguments
+from tokensampler.hf.settings import Arguments, id_list
+
+Criterion: TypeAlias = Callable[..., torch.Tensor]
+
+_REPLACE_A_DEFAULT = (EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria)
+
+
+@dataclass(frozen=True)
+class Details:
+    """About one returned row. `seeds=[seed], stream=stream` replays it alone.
+
+    Attributes:
+        seed: the one that it was given, or took.
+        finished: whether it ends in an end token, and so was not cut short.
+    """
+
+    seed: int
+    stream: int
+    finished: bool
 
 
 class Call:
     """One call of a model's `generate`. The ids of its first step are the prompt.
 
     Attributes:
-        decoding: the loop in progress, or None before the first draw.
+        windows: its loops, or None before the first draw.
     """
 
     def __init__(
@@ -45,7 +71,9 @@ class Call:
         )
         self._drafter: PreTrainedModel | None = None  # the model that is drafting right now
         self._trail: Trail | None = None
-        self.decoding: Decoding | None = None
+        self._ends = _known_ends(arguments, self._stock)
+        self._clips: list[bool] | None = None
+        self.windows: Windows | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if self._drafter is not None:
@@ -69,18 +97,51 @@ class Call:
 
         return with_generate(model, generate)
 
+    def watched(self, criterion: Criterion) -> Criterion:
+        """The stopping criterion, made to tell this processor which rows it ends."""
+        # transformers knows its own by their type. Drafts are for one row, whose end is the loop's.
+        if self._drafts or not self._ends or type(criterion) in _REPLACE_A_DEFAULT:
+            return criterion
+        return _Watched(criterion, self)
+
+    def follow_windows(self) -> None:
+        """Whisper reports each clip's progress before each window, and drops finished ones."""
+        users = self._arguments["monitor_progress"]
+
+        def monitor(progress: torch.Tensor) -> None:
+            self._clips, self._trail = (progress[:, 0] < progress[:, 1]).tolist(), None
+            if users is not None:
+                users(progress)
+
+        self._arguments.given["monitor_progress"] = monitor
+
+    def details(self, output: object) -> list[Details]:
+        assert self.windows is not None
+        last = self.windows.last_tokens()
+        if self._drafts and self._stock:  # the last draws may have been past the length allowed
+            sequences: torch.Tensor = getattr(output, "sequences", output)
+            last = dict(enumerate(sequences[:, -1].tolist()))
+        ends = self._ends or self._arguments.ends
+        rows = enumerate(self.windows.batch.rows)
+        return [Details(row.seed, row.stream, last.get(index) in ends) for index, row in rows]
+
     def _vetted(self, ids: torch.Tensor, scores: torch.Tensor, tried: torch.Tensor) -> torch.Tensor:
         return scores if self._stops is None else without_stops(self._stops, ids, scores, tried)
 
     def _decoding_for(self, ids: torch.Tensor, scores: torch.Tensor) -> Decoding:
-        if self.decoding is None or not (self._stock or self._continues(ids)):
-            self.decoding = Decoding(self._requests, self._loop(ids), scores)
-            self._trail = Trail(ids.cpu().numpy().copy())
-        return self.decoding
+        if self.windows is None:
+            self.windows = Windows(self._requests, self._loop(ids), scores)
+        elif self._stock or self._continues(ids):
+            return self.windows.decoding
+        else:
+            self.windows.next(self._loop(ids))
+        self._trail = Trail(ids.cpu().numpy().copy())
+        return self.windows.decoding
 
     def _continues(self, input_ids: torch.Tensor) -> bool:
         """A model with a `generate` of its own may run several loops in it."""
-        assert self._trail is not None
+        if self._trail is None:
+            return False
         ids = input_ids.cpu().numpy().copy()
         if self._drafts:
             return starts_with(ids, self._trail.first)
@@ -90,27 +151,53 @@ class Call:
     def _loop(self, prompt: torch.Tensor) -> Loop:
         arguments = self._arguments
         record = bool(arguments["output_scores"] and arguments["return_dict_in_generate"])
-        argmax_only = self._stock and not (record or self._drafts or arguments["do_sample"])
-        mask = self._mask(prompt)
+        source = None
+        if arguments.has_encoder:
+            given = (arguments[name] for name in ("inputs", "input_ids"))
+            source = next((each for each in given if each is not None), torch.empty(0))
         return Loop(
-            prompt, mask, self._copies, self._drafts, record=record, argmax_only=argmax_only
+            prompt,
+            self._mask(prompt),
+            self._copies,
+            self._drafts,
+            record=record,
+            argmax_only=self._stock and not (record or self._drafts or arguments["do_sample"]),
+            rated=self._clips is not None and arguments["logprob_threshold"] is not None,
+            ends=self._ends,
+            pad=arguments.pad,
+            source=source,
+            source_mask=arguments["attention_mask"],
+            clips=self._clips,
         )
 
     def _mask(self, prompt: torch.Tensor) -> torch.Tensor | None:
         """The prompt's attention mask, as transformers has it by now."""
         arguments = self._arguments
-        pad, ends = arguments.pad, arguments.ends
-        if arguments.is_whisper:  # it pads the text of earlier windows itself
-            return prompt != pad
-        mask = arguments["decoder_attention_mask" if arguments.has_encoder else "attention_mask"]
+        if self._clips is not None:  # Whisper pads the text of earlier windows itself
+            return prompt != arguments.pad
+        mask = arguments.mask_for(prompt)
         if mask is None:
-            inferred = not arguments.has_encoder and pad is not None and pad not in ends
-            return prompt != pad if inferred else None
+            return None
         if arguments.has_encoder and mask.shape[1] == prompt.shape[1] - 1:
             mask = torch.cat([torch.ones_like(mask[:, :1]), mask], dim=1)  # for the start token
         elif not self._stock:
             mask = mask[:, : prompt.shape[1]]  # BLIP drops the end of its prompt
         return mask.repeat_interleave(max(len(prompt) // len(mask), 1), dim=0)
+
+
+class _Watched:
+    def __init__(self, criterion: Criterion, call: Call) -> None:
+        self._criterion, self._call = criterion, call
+
+    def __call__(self, input_ids: torch.Tensor, scores: object, **kwargs: object) -> torch.Tensor:
+        done = self._criterion(input_ids, scores, **kwargs)
+        if self._call.windows is not None:
+            flags = torch.as_tensor(done).expand(len(input_ids)).tolist()
+            self._call.windows.decoding.end(row for row, flag in enumerate(flags) if flag)
+        return done
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._criterion, name)
 
 
 def with_generate(model: PreTrainedModel, generate: Callable[..., object]) -> PreTrainedModel:
@@ -122,7 +209,20 @@ def with_generate(model: PreTrainedModel, generate: Callable[..., object]) -> Pr
 
 def _is_stock(model: PreTrainedModel) -> bool:
     """Whether it runs transformers' usual loop, once."""
-    return "generate" not in vars(model) and all(
-        getattr(type(model), name, None) is getattr(GenerationMixin, name, False)
-        for name in ("generate", "_sample")
+    generate = model.generate
+    return (
+        inspect.ismethod(generate)
+        and generate.__func__ is GenerationMixin.generate
+        and type(generate.__self__)._sample is GenerationMixin._sample  # type: ignore[attr-defined]
     )
+
+
+def _known_ends(arguments: Arguments, stock: bool) -> tuple[int, ...]:
+    """The end tokens, or none if the model's own `generate` may have others in mind."""
+    for criterion in arguments["stopping_criteria"] or ():
+        if type(criterion) is EosTokenCriteria:
+            return tuple(id_list(criterion.eos_token_id))
+    known = (
+        stock or "eos_token_id" in arguments.given or arguments.model_type in ("whisper", "blip")
+    )
+    return tuple(arguments.ends) if known else ()

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,19 +16,14 @@ from transformers import (
 )
 
 import tokensampler as ts
-from tokensampler.hf.call import Call, with_generate
+from tokensampler.hf.call import Call, Details, with_generate
+from tokensampler.hf.edits import applied_unseen, warn_of_unseen
+from tokensampler.hf.inputs import append_generated, name_of_ids, repeat_prompts
 from tokensampler.hf.processor import SamplerLogitsProcessor
 from tokensampler.hf.requests import Requests
-from tokensampler.hf.settings import SAMPLING_SETTINGS, Arguments, give_way, refuse_ignored
+from tokensampler.hf.settings import Arguments, give_way, refuse_ignored
 from tokensampler.hf.stateful import for_request
-from tokensampler.typing import Key
-
-# Inputs whose first axis is the prompts in every model, and arguments that are no model's input.
-_BY_PROMPT = {
-    *("inputs", "input_ids", "inputs_embeds", "attention_mask", "token_type_ids"),
-    *("decoder_input_ids", "decoder_attention_mask"),
-}
-_LOOP_ARGUMENTS = {"logits_processor", "stopping_criteria", "streamer", "tokenizer", "synced_gpus"}
+from tokensampler.typing import Ids, Key
 
 
 def generate(
@@ -37,6 +32,10 @@ def generate(
     inputs: object = None,
     *,
     seeds: Key | None = None,
+    stream: Key | None = None,
+    generated: Ids | None = None,
+    by_prompt: bool = False,
+    return_details: bool = False,
     **kwargs: Any,
 ) -> Any:
     """What `model.generate(inputs, **kwargs)` returns, with the tokens that the sampler draws.
@@ -50,10 +49,28 @@ def generate(
         sampler: one for all prompts, or a list with one for each.
         seeds: one for each prompt, in place of the sampler's seed. A prompt then gets the tokens
             that it would get alone.
+        stream: the first row's stream, or one for each prompt or each row.
+        generated: to resume a run, the ids that it wrote after each prompt. They are appended.
+        by_prompt: take each row's random words from the seed, its prompt's ids and how often the
+            sampler has seen that prompt, so that neither the batch nor the order matters.
+        return_details: return `(output, details)`, with a `Details` for each returned row.
     """
-    requests = Requests(sampler, seeds)
+    requests = Requests(sampler, seeds, stream, generated, by_prompt)
+    if not isinstance(return_details, bool):
+        raise TypeError(f"return_details must be True or False, but is {return_details!r}")
+    details: list[Details] = []
     if isinstance(model, Pipeline):
-        return _run_pipeline(model, requests, inputs, kwargs)
+        output = _run_pipeline(model, requests, details, inputs, kwargs)
+    else:
+        inputs, kwargs = _checked_inputs(model, inputs, kwargs)
+        refuse_ignored(Arguments(model, kwargs).given, requests.samplers)
+        output = _run_model(model, requests, details, inputs, **kwargs)
+    return (output, details) if return_details else output
+
+
+def _checked_inputs(
+    model: PreTrainedModel, inputs: object, kwargs: dict[str, object]
+) -> tuple[object, dict[str, object]]:
     if not hasattr(model, "generate") or not hasattr(model, "generation_config"):
         raise TypeError(
             "model must be a transformers model that can generate, or a pipeline, "
@@ -68,41 +85,71 @@ def generate(
                 "a model's inputs must be tensors, as from tokenizer(text, return_tensors='pt'), "
                 f"but are {ids!r:.60}"
             )
-    refuse_ignored(Arguments(model, kwargs).given, requests.samplers)
-    return _run_model(model, requests, inputs, **kwargs)
+    return inputs, kwargs
 
 
 def _run_model(
-    model: PreTrainedModel, requests: Requests, /, inputs: object = None, **kwargs: object
+    model: PreTrainedModel,
+    requests: Requests,
+    details: list[Details],
+    /,
+    inputs: object = None,
+    **kwargs: object,
 ) -> object:
     arguments = Arguments(model, kwargs)
     given = arguments.given
     give_way(arguments, requests.samplers)
+    unseen = {name for each in requests.samplers for name in applied_unseen(model, each)}
+    if (unseen := unseen - given.keys()) and not requests.prompts_done:
+        warn_of_unseen(model.generation_config, sorted(unseen), stacklevel=3)
     if inputs is not None:
         given["inputs"] = inputs
     copies, stops = _copies(arguments["num_return_sequences"]), _stop_strings(arguments)
-    if copies > 1:
-        _repeat_prompts(arguments, copies)
+    repeated = copies if copies > 1 and repeat_prompts(arguments, copies) else 1
+    if requests.resumes:
+        rows = len(given[name_of_ids(arguments)])
+        append_generated(arguments, requests.generated(rows, repeated))
 
     call = Call(requests, arguments, copies, stops)
+    output = _with_inputs(_hand_over(call, arguments), given)
+    if call.windows is None:
+        raise ValueError(f"{type(model).__name__}.generate never called the sampler")
+    details += call.details(output)
+    requests.prompts_done += len(call.windows.batch.rows) // copies
+    decoding = call.windows.decoding
+    if decoding.loop.record and getattr(output, "scores", None):
+        output.scores = tuple(decoding.logprobs[i] for i in range(len(output.scores)))
+    given.clear()  # it and the processor refer to each other, and would keep the inputs alive
+    return output
+
+
+def _hand_over(call: Call, arguments: Arguments) -> Callable[..., Any]:
+    """Make the arguments lead to the processor, and give the `generate` to call with them."""
+    given, run = arguments.given, arguments.model.generate
     others = [for_request(each) for each in given.get("logits_processor") or ()]
     if any(isinstance(each, SamplerLogitsProcessor) for each in others):
         raise ValueError("logits_processor must hold no SamplerLogitsProcessor: generate adds one")
     given["logits_processor"] = LogitsProcessorList([*others, call])
+    if criteria := given.get("stopping_criteria"):
+        given["stopping_criteria"] = StoppingCriteriaList(map(call.watched, criteria))
     if given.get("assistant_model") is not None:
         given["assistant_model"] = call.as_drafter(given["assistant_model"])
-    run = model.generate
+    if arguments.model_type == "whisper" and arguments.has_encoder:
+        call.follow_windows()
+        if arguments["logprob_threshold"] is not None:
+            given["temperature"] = 0.0  # Whisper computes with it, and takes this for greedy
     if arguments["assistant_early_exit"] and inspect.ismethod(run):  # it is its own assistant
-        run = functools.partial(run.__func__, call.as_drafter(run.__self__))
+        return functools.partial(run.__func__, call.as_drafter(run.__self__))
+    generate: Callable[..., Any] = run
+    return generate
 
-    output = run(**given)
-    if call.decoding is None:
-        raise ValueError(f"{type(model).__name__}.generate never called the sampler")
-    requests.prompts_done += len(call.decoding.loop.prompt) // copies
-    if call.decoding.loop.record and getattr(output, "scores", None):
-        output.scores = tuple(call.decoding.logprobs[i] for i in range(len(output.scores)))
-    given.clear()  # it and the processor refer to each other, and would keep the inputs alive
-    return output
+
+def _with_inputs(generate: Callable[..., Any], given: Mapping[str, object]) -> Any:
+    """The inputs go first, since a model's own `generate` has its own name for them."""
+    parameters = inspect.signature(generate).parameters.values()
+    if "inputs" not in given or all(each.kind >= each.KEYWORD_ONLY for each in parameters):
+        return generate(**given)
+    return generate(given["inputs"], **{k: v for k, v in given.items() if k != "inputs"})
 
 
 def _copies(setting: object) -> int:
@@ -130,20 +177,12 @@ def _stop_strings(arguments: Arguments) -> StopStringCriteria | None:
     return stops
 
 
-def _repeat_prompts(arguments: Arguments, copies: int) -> None:
-    """transformers repeats them only under do_sample, which costs a softmax and a draw a step."""
-    given, config = arguments.given, arguments.model.generation_config
-    names = {name for name, value in given.items() if value is not None}
-    inputs = {name for name in names - _LOOP_ARGUMENTS if not hasattr(config, name)}
-    if inputs and inputs <= _BY_PROMPT:
-        given.update({name: given[name].repeat_interleave(copies, dim=0) for name in inputs})
-        given["num_return_sequences"] = 1
-    else:  # only the model knows how to repeat images and the like
-        given.update(dict.fromkeys(SAMPLING_SETTINGS), do_sample=True)
-
-
 def _run_pipeline(
-    pipeline: Pipeline, requests: Requests, inputs: object, kwargs: dict[str, Any]
+    pipeline: Pipeline,
+    requests: Requests,
+    details: list[Details],
+    inputs: object,
+    kwargs: dict[str, Any],
 ) -> object:
     model = pipeline.model
     # What the user asked for is checked here; the pipeline's own defaults give way in _run_model.
@@ -153,7 +192,7 @@ def _run_pipeline(
 
     requests.in_batches = True
     stand_in = copy.copy(pipeline)
-    stand_in.model = with_generate(model, functools.partial(_run_model, model, requests))
+    stand_in.model = with_generate(model, functools.partial(_run_model, model, requests, details))
     output = stand_in(inputs, **kwargs)
     if isinstance(output, list | dict):  # else it is lazy, and nothing has run yet
         if not requests.prompts_done:

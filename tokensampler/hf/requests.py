@@ -1,40 +1,63 @@
 """What was asked for each prompt, spread over the rows of a batch."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 import tokensampler as ts
-from tokensampler.typing import Key
+from tokensampler.typing import Ids, Key
 
-T = TypeVar("T")
+_WINDOW_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, so that nearby seeds never meet
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Row:
     sampler: ts.Sampler  # with this row's settings
     prompt: list[int]  # without padding
+    generated: list[int]  # what an earlier run wrote after the prompt
     seed: int
     stream: int
 
+    def start(self, sampler: ts.Sampler) -> ts.Generation:
+        generated = self.generated or None
+        return sampler.start(self.prompt, seed=self.seed, stream=self.stream, generated=generated)
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Batch:
     rows: list[Row]
     sampler: ts.Sampler | None  # the one that serves all rows, if one does
     shape: tuple[int, ...]  # of the rows, such that its settings line up with the first axis
 
+    def window(self, number: int, chosen: list[int], prompts: list[list[int]]) -> "Batch":
+        """Some of the rows in a later loop of the same call, with random words of its own."""
+        rows = [self.rows[index] for index in chosen]
+        rows = [
+            Row(row.sampler, prompt, [], (row.seed + number * _WINDOW_STEP) % 2**64, row.stream)
+            for row, prompt in zip(rows, prompts, strict=True)
+        ]
+        if chosen == list(range(len(self.rows))):
+            return Batch(rows, self.sampler, self.shape)
+        alike = all(row.sampler is rows[0].sampler for row in rows)
+        return Batch(rows, rows[0].sampler if alike and self.sampler else None, (len(rows),))
+
 
 class Requests:
-    """The samplers and seeds of one `hf.generate`, or of each call to a processor.
+    """The arguments of one `hf.generate`, or of each call to a processor.
 
     Each is one for all rows, or a list with one for each prompt or for each returned row.
     """
 
-    def __init__(self, sampler: ts.Sampler | Sequence[ts.Sampler], seeds: Key | None = None):
-        listed = isinstance(sampler, list | tuple)
+    def __init__(
+        self,
+        sampler: ts.Sampler | Sequence[ts.Sampler],
+        seeds: Key | None = None,
+        stream: Key | None = None,
+        generated: Ids | None = None,
+        by_prompt: bool = False,
+    ) -> None:
         given = sampler if isinstance(sampler, list | tuple) else [sampler]
         self.samplers = [each for each in given if isinstance(each, ts.Sampler)]
         if not given or len(self.samplers) < len(given):
@@ -42,75 +65,186 @@ class Requests:
                 "sampler must be a tokensampler.Sampler, or a list with one for each prompt, "
                 f"but is {sampler!r:.60}"
             )
-        self._shared = None if listed else self.samplers[0]
-        try:
-            self._seeds: Any = ts.Sampler(seed=seeds).seed
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"seeds: {error}") from None
-        if seeds is None and self._shared:
-            self._seeds = self._shared.seed
-        self._lists = {"sampler": self.samplers if listed else None, "seeds": self._seeds}
+        if not isinstance(by_prompt, bool):
+            raise TypeError(f"by_prompt must be True or False, but is {by_prompt!r}")
+        self.by_prompt = by_prompt
+        self._shared = sampler if isinstance(sampler, ts.Sampler) else None
+        self._values: dict[str, Any] = {
+            "sampler": self._shared or self.samplers,
+            "seeds": self._shared.seed if seeds is None and self._shared else _seeds(seeds),
+            "stream": _streams(stream),
+            "generated": _generated(generated),
+        }
         # A pipeline makes several batches of the prompts, and the lists run on through them.
         self.in_batches = False
         self.prompts_done = 0
 
-    def batch(self, prompts: list[list[int]], copies: int, scores: torch.Tensor) -> Batch:
-        """For rows that hold `copies` of each prompt in turn, and their first scores."""
-        count = len(prompts)
+    def batch(
+        self,
+        histories: list[list[int]],
+        sources: list[list[int]] | None,
+        copies: int,
+        scores: torch.Tensor,
+    ) -> Batch:
+        """For rows that hold `copies` of each prompt in turn.
+
+        Args:
+            histories: the ids that each row starts from.
+            sources: the ids that an encoder read for each row. None if the histories are all.
+            scores: those of the first step.
+        """
+        count = len(histories)
         shape: tuple[int, ...] = (count,)
         if self._shared:
             samplers, shape = _split(self._shared, count, copies)
         else:
-            samplers = self._spread("sampler", self.samplers, count, copies)[0]
-            samplers = [each.split(1)[0] for each in samplers]
-        keys = self._keys(samplers, copies)
-        fresh = ts.fresh_seed(scores) if any(seed is None for seed, _ in keys) else 0
+            samplers = [each.split(1)[0] for each in self._spread("sampler", count, copies)]
+        generated = self.generated(count, copies)
+        prompts = list(map(_before, histories, generated))
+        seeds, streams = self._keys(samplers, copies)
+        if self.by_prompt:
+            seeds, streams = _keys_by_prompt(samplers, sources or prompts, seeds, streams)
+        fresh = ts.fresh_seed(scores) if None in seeds else 0
         rows = [
-            Row(sampler, prompt, fresh if seed is None else seed, stream)
-            for sampler, prompt, (seed, stream) in zip(samplers, prompts, keys, strict=True)
+            Row(sampler, prompt, list(ids), fresh if seed is None else seed, stream or 0)
+            for sampler, prompt, ids, seed, stream in zip(
+                samplers, prompts, generated, seeds, streams, strict=True
+            )
         ]
         return Batch(rows, self._shared, shape)
 
+    @property
+    def resumes(self) -> bool:
+        return bool(self._values["generated"])
+
+    def generated(self, rows: int, copies: int) -> list[tuple[int, ...]]:
+        return self._spread("generated", rows, copies)
+
     def check_all_used(self) -> None:
-        for name, values in self._lists.items():
+        for name, values in self._values.items():
             if isinstance(values, list) and len(values) != self.prompts_done:
                 raise ValueError(
                     f"{name} must have one for each of the {self.prompts_done} prompts, "
                     f"but has {len(values)}"
                 )
 
-    def _keys(self, samplers: list[ts.Sampler], copies: int) -> list[tuple[int | None, int]]:
-        """One seed gives each row a stream. With a seed for each prompt, its copies are streams."""
-        count, first = len(samplers), self.prompts_done * copies
-        if isinstance(self._seeds, list):
-            seeds, places = self._spread("seeds", self._seeds, count, copies)
-        elif self._shared or self._seeds is not None:
-            return [(self._seeds, first + row) for row in range(count)]
-        else:
+    def _keys(
+        self, samplers: list[ts.Sampler], copies: int
+    ) -> tuple[list[int | None], list[int | None]]:
+        """Each row's seed and stream. Rows that share a seed count their streams up."""
+        count, values = len(samplers), self._values
+        seeds = self._spread("seeds", count, copies)
+        if isinstance(values["seeds"], list):
+            sharing = self._sharing("seeds", count, copies)
+        elif values["seeds"] is None and not self._shared:
             seeds = [sampler.seed for sampler in samplers]
-            places = self._spread("sampler", self.samplers, count, copies)[1]
-        return [
-            (seed, first + row if seed is None else place)
-            for row, (seed, place) in enumerate(zip(seeds, places, strict=True))
-        ]
+            sharing = self._sharing("sampler", count, copies)
+        else:
+            sharing = 0  # all rows do, in earlier batches too
+        streams = self._spread("stream", count, copies)
+        if isinstance(values["stream"], list):
+            places = [row % self._sharing("stream", count, copies) for row in range(count)]
+        elif self.by_prompt:
+            if values["stream"] is None:
+                return seeds, streams  # the sampler counts how often it has seen each prompt
+            places = [row % copies for row in range(count)]
+        else:
+            first = self.prompts_done * copies
+            places = [
+                row % sharing if sharing and seed is not None else first + row
+                for row, seed in enumerate(seeds)
+            ]
+        return seeds, [(stream or 0) + place for stream, place in zip(streams, places, strict=True)]
 
-    def _spread(
-        self, name: str, values: list[T], rows: int, copies: int
-    ) -> tuple[list[T], list[int]]:
-        """Each row's value, and its place among the rows that share that value."""
-        prompts = rows // copies
+    def _spread(self, name: str, rows: int, copies: int) -> list[Any]:
+        """Each row's value of an argument."""
+        if not isinstance(self._values[name], list):
+            return [self._values[name]] * rows
+        values, sharing = self._of_this_batch(name, rows, copies), self._sharing(name, rows, copies)
+        return [values[row // sharing] for row in range(rows)]
+
+    def _sharing(self, name: str, rows: int, copies: int) -> int:
+        """How many consecutive rows share each entry of a list."""
+        return rows // len(self._of_this_batch(name, rows, copies))
+
+    def _of_this_batch(self, name: str, rows: int, copies: int) -> list[Any]:
+        values: list[Any] = self._values[name]
+        prompts, done = rows // copies, self.prompts_done
         if self.in_batches:
-            if self.prompts_done + prompts > len(values):
+            if done + prompts > len(values):
                 raise ValueError(
                     f"{name} must have one for each prompt, but has only {len(values)}"
                 )
-            values = values[self.prompts_done : self.prompts_done + prompts]
+            return values[done : done + prompts]
         if len(values) not in (prompts, rows):
             raise ValueError(
                 f"{name} must have one for each of the {prompts} prompts, but has {len(values)}"
             )
-        share = rows // len(values)
-        return [values[row // share] for row in range(rows)], [row % share for row in range(rows)]
+        return values
+
+
+def _seeds(seeds: Key | None) -> Key | None:
+    try:
+        return ts.Sampler(seed=seeds).seed
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"seeds: {error}") from None
+
+
+def _streams(stream: Key | None) -> int | list[int] | None:
+    def checked(value: Any) -> int:
+        return ts.Sampler().start(stream=value).stream
+
+    given = _plain(stream)
+    if isinstance(given, list):
+        return [checked(each) for each in given]
+    return None if given is None else checked(given)
+
+
+def _generated(generated: Ids | None) -> tuple[int, ...] | list[tuple[int, ...]]:
+    """A tuple of ids for all rows, or a list of them."""
+
+    def checked(ids: Any) -> tuple[int, ...]:
+        return tuple(ts.Sampler().start(generated=ids).tokens)
+
+    given = _plain(generated)
+    if isinstance(given, list) and given and isinstance(_plain(given[0]), list):
+        return [checked(each) for each in given]
+    return checked(given)
+
+
+def _plain(value: object) -> object:
+    """An array or a sequence as a list."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+def _before(history: list[int], generated: tuple[int, ...]) -> list[int]:
+    cut = max(len(history) - len(generated), 0)
+    if tuple(history[cut:]) != generated:
+        raise ValueError(
+            "to resume, the input ids must be the prompt followed by generated=, but they end in "
+            f"{history[-5:]} and generated in {list(generated[-5:])}"
+        )
+    return history[:cut]
+
+
+def _keys_by_prompt(
+    samplers: list[ts.Sampler],
+    prompts: list[list[int]],
+    seeds: list[int | None],
+    streams: list[int | None],
+) -> tuple[list[int | None], list[int | None]]:
+    if not all(prompts):
+        raise ValueError(
+            "by_prompt=True needs the token ids of each prompt, but the model was given only "
+            "embeddings, images or audio: pass a seed for each prompt instead"
+        )
+    started = [
+        sampler.start(prompt, seed=seed, stream=stream, by_prompt=True)
+        for sampler, prompt, seed, stream in zip(samplers, prompts, seeds, streams, strict=True)
+    ]
+    return [each.seed for each in started], [each.stream for each in started]
 
 
 def _split(sampler: ts.Sampler, rows: int, copies: int) -> tuple[list[ts.Sampler], tuple[int, ...]]:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from tokensampler import LogitBias, RepetitionPenalty, Sampler, Temperature
+from tokensampler import Sampler, Temperature
+from tokensampler.hf.edits import applied_twice
 
-# What transformers applies only if do_sample is true, and after the sampler has drawn.
-SAMPLING_SETTINGS = (
-    *("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p"),
-    *("epsilon_cutoff", "eta_cutoff"),
-)
+# What transformers applies only if do_sample is true, and after the sampler has drawn, each with
+# the value at which it changes nothing.
+SAMPLING_SETTINGS = {
+    **dict.fromkeys(("temperature", "top_h", "top_p", "typical_p"), 1),
+    **dict.fromkeys(("top_k", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
+}
 # Other ways to choose tokens, each with the value that turns it off.
 OTHER_STRATEGIES = {
     "num_beams": 1,
@@ -27,6 +29,10 @@ OTHER_STRATEGIES = {
     "assistant_ensemble_weight": None,
 }
 _NO_CONTINUOUS_BATCHING = "continuous batching never calls the sampler"
+_NO_FALLBACK = (
+    "Whisper's fallback would only draw the same tokens again; leave it out, and transcribe a clip "
+    "that fails once more with a hotter Sampler"
+)
 _NEVER = {
     "watermarking_config": "it would run after the draw; make the watermark's processor the "
     "sampler's last stage, with hf.wrap",
@@ -47,7 +53,7 @@ class Arguments:
         self.model = model
         architecture = getattr(model, "config", None)
         self.has_encoder: bool = getattr(architecture, "is_encoder_decoder", False)
-        self.is_whisper = getattr(architecture, "model_type", None) == "whisper"
+        self.model_type: str | None = getattr(architecture, "model_type", None)
         self.given: dict[str, Any] = dict(kwargs)
         config, own = self.given.pop("generation_config", None), model.generation_config
         if config is None:
@@ -67,11 +73,21 @@ class Arguments:
 
     @property
     def ends(self) -> list[int]:
+        if self.model_type == "blip":  # its generate passes this one on
+            return id_list(self.model.config.text_config.sep_token_id)
         return id_list(self["eos_token_id"])
 
     @property
     def pad(self) -> int | None:
         return next(iter(id_list(self["pad_token_id"]) or self.ends), None)
+
+    def mask_for(self, prompt: torch.Tensor) -> torch.Tensor | None:
+        """The attention mask given for the decoder's ids, or the one that transformers infers."""
+        if self.has_encoder:
+            return self["decoder_attention_mask"]
+        if self["attention_mask"] is None and self.pad not in (None, *self.ends):
+            return prompt != self.pad
+        return self["attention_mask"]
 
 
 def id_list(setting: int | Sequence[int] | torch.Tensor | None) -> list[int]:
@@ -112,9 +128,11 @@ def refuse_in_processor(config: GenerationConfig, sampler: Sampler) -> None:
 
 
 def _why_ignored(name: str, value: object, samplers: Sequence[Sampler]) -> str | None:
-    if name in SAMPLING_SETTINGS:
+    if name == "temperature" and isinstance(value, list | tuple):
+        return _NO_FALLBACK
+    if name in SAMPLING_SETTINGS and value != SAMPLING_SETTINGS[name]:
         return f"it would do nothing; give {name} to the Sampler"
-    if name in OTHER_STRATEGIES and value != OTHER_STRATEGIES[name]:
+    if name in OTHER_STRATEGIES and value not in _off_values(name):
         return f"the sampler draws one token a row; pass {name}={OTHER_STRATEGIES[name]}"
     if name == "do_sample" and not value and any(Temperature(0) not in s.stages for s in samplers):
         return "the sampler would still sample; for greedy, use Sampler(temperature=0)"
@@ -123,15 +141,20 @@ def _why_ignored(name: str, value: object, samplers: Sequence[Sampler]) -> str |
     return _NEVER.get(name)
 
 
-def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
-    """Edits in the config that the sampler makes too, as one from `from_generation_config` does."""
-    names = []
-    penalizes = any(isinstance(stage, RepetitionPenalty) for stage in sampler.stages)
-    if penalizes and config.repetition_penalty not in (None, 1):
-        names.append("repetition_penalty")
-    if bias := config.sequence_bias:
-        pairs = list(bias.items() if isinstance(bias, Mapping) else bias)
-        single = {ids[0]: amount for ids, amount in pairs if len(ids) == 1}
-        if len(single) == len(pairs) and LogitBias(single) in sampler.stages:
-            names.append("sequence_bias")
-    return names
+def _off_values(name: str) -> tuple[object, ...]:
+    off = OTHER_STRATEGIES[name]
+    return (0, []) if off is None and name != "assistant_ensemble_weight" else (off,)
+
+
+def refuse_in_whisper(config: GenerationConfig, temperatures: Sequence[float | None]) -> None:
+    """Of the merged config of one window, with the temperatures that Whisper would try."""
+    rated = config.logprob_threshold is not None
+    if len(temperatures) > 1 and (rated or config.compression_ratio_threshold is not None):
+        raise ValueError(
+            f"a sampler cannot be combined with temperature={temperatures} ({_NO_FALLBACK})"
+        )
+    if rated and temperatures[0] != 0:
+        raise ValueError(
+            "beside a sampler, logprob_threshold needs temperature=0.0, but it is "
+            f"{temperatures[0]}: give the temperature to the Sampler"
+        )

@@ -11,6 +11,8 @@ from tokensampler.hf.requests import Batch
 from tokensampler.hf.stateful import for_request
 from tokensampler.typing import Array
 
+_IDLE = ts.Sampler(temperature=0, seed=0, on_invalid="ignore")
+
 
 class Drawn(NamedTuple):
     tokens: list[int]
@@ -21,10 +23,7 @@ class RowSteps:
     """Each row is a Generation, so a step does not read the ids again."""
 
     def __init__(self, batch: Batch) -> None:
-        self._generations = [
-            _with_batch_axis(row.sampler).start(row.prompt, seed=row.seed, stream=row.stream)
-            for row in batch.rows
-        ]
+        self._generations = [row.start(_with_batch_axis(row.sampler)) for row in batch.rows]
         self._position = 0
 
     def draw(self, ids: torch.Tensor, scores: torch.Tensor, position: int, probs: bool) -> Drawn:
@@ -47,11 +46,15 @@ class RowSteps:
         self._generations[row].rewind(1)
         self._generations[row].append(token)
 
+    def end(self, row: int) -> None:
+        """The loop will ignore this row's draws from now on, so nothing in it is a fault."""
+        self._generations[row] = _IDLE.start()
+
     def _move(self, ids: torch.Tensor, position: int) -> None:
         """Go back after a draft, or catch up if another processor called ours only now and then."""
         for generation, written in zip(self._generations, ids, strict=True):
             if position < self._position:
-                generation.rewind(self._position - position)
+                generation.rewind(min(self._position - position, generation.position))
             else:
                 unsure = min(self._position, generation.position, 1)  # the last token drawn
                 generation.rewind(unsure)
@@ -72,12 +75,18 @@ class BatchSteps:
         self._sampler, self._shape, self._padding = sampler, batch.shape, padding
         self._seeds = np.array([row.seed for row in batch.rows], np.uint64).reshape(batch.shape)
         self._streams = np.array([row.stream for row in batch.rows], np.uint64).reshape(batch.shape)
+        self._first = np.array([len(row.generated) for row in batch.rows]).reshape(batch.shape)
         self._states: dict[int, NDArray[np.float64] | None] = {}
+        self._ended: list[int] = []
+        self._lenient = sampler
+        for row in batch.rows:
+            if row.generated:
+                row.start(row.sampler)  # refuses a stage with memory
 
     def draw(self, ids: torch.Tensor, scores: torch.Tensor, position: int, probs: bool) -> Drawn:
-        draw = self._sampler.draw(
+        draw = self._lenient.draw(
             scores.reshape(*self._shape, scores.shape[1]),
-            position=position,
+            position=self._first + position,
             seed=self._seeds,
             stream=self._streams,
             tokens=self._history(ids) if self._sampler.needs_history else None,
@@ -85,11 +94,29 @@ class BatchSteps:
             probs=probs,
         )
         self._states[position + 1] = draw.state
+        if self._ended:
+            self._report_faults(draw.status)
         tokens = draw.token.reshape(-1).tolist()
         return Drawn(tokens, None if draw.probs is None else draw.probs.reshape(scores.shape))
 
     def correct(self, row: int, token: int) -> None:
         """There is nothing to correct, since each step reads the ids."""
+
+    def end(self, row: int) -> None:
+        if not self._ended:
+            self._lenient = self._sampler.replace(on_invalid="ignore")
+        self._ended.append(row)
+
+    def _report_faults(self, statuses: torch.Tensor) -> None:
+        """Let the sampler warn or raise for the rows still going, by showing it their faults."""
+        status = statuses.reshape(-1).cpu().numpy().copy()
+        status[self._ended] = 0
+        if status.any():
+            scores = np.zeros((len(status), 2), np.float32)
+            scores[status & ts.Status.EMPTY != 0] = -np.inf
+            scores[status & ts.Status.NAN != 0, 0] = np.nan
+            scores[status & ts.Status.INFINITE != 0, 1] = np.inf
+            self._sampler.replace(stages=[], vocab_size=None).draw(scores, seed=0)
 
     def _history(self, ids: torch.Tensor) -> torch.Tensor:
         history = ids.to("cpu", torch.int64, copy=True)

@@ -1,0 +1,69 @@
+"""Settings of a generation config that change the scores before the sampler sees them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from tokensampler import BannedTokens, LogitBias, RepetitionPenalty, Sampler
+
+# Each has the value that turns it off. Forced first and last tokens are a model's format, and no
+# matter of taste, so they are not here.
+_EDITS: dict[str, object] = {
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("sequence_bias", "bad_words_ids", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens")),
+}
+_WHISPERS_FORMAT = ("suppress_tokens", "begin_suppress_tokens")
+
+
+def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
+    """Edits in the config that the sampler makes too, as one from `from_generation_config` does."""
+    names = []
+    penalizes = any(isinstance(stage, RepetitionPenalty) for stage in sampler.stages)
+    if penalizes and config.repetition_penalty not in (None, 1):
+        names.append("repetition_penalty")
+    if bias := config.sequence_bias:
+        pairs = list(bias.items() if isinstance(bias, Mapping) else bias)
+        single = {ids[0]: amount for ids, amount in pairs if len(ids) == 1}
+        if len(single) == len(pairs) and LogitBias(single) in sampler.stages:
+            names.append("sequence_bias")
+    return names
+
+
+def applied_unseen(model: PreTrainedModel, sampler: Sampler) -> list[str]:
+    """Edits in the model's own config that the sampler does not make."""
+    config = model.generation_config
+    known = applied_twice(config, sampler)
+    if getattr(getattr(model, "config", None), "model_type", None) == "whisper":
+        known += _WHISPERS_FORMAT
+    banned = _banned_tokens(sampler)
+    if banned.issuperset(config.suppress_tokens or ()):
+        known.append("suppress_tokens")
+    if all(len(ids) == 1 and ids[0] in banned for ids in _bad_words(config)):
+        known.append("bad_words_ids")
+    settings = {name: getattr(config, name, None) for name in _EDITS if name not in known}
+    return [name for name, value in settings.items() if value and value != _EDITS[name]]
+
+
+def warn_of_unseen(config: GenerationConfig, names: Sequence[str], stacklevel: int) -> None:
+    settings = " and ".join(f"{name}={getattr(config, name)!r:.40}" for name in names)
+    warnings.warn(
+        f"the model's generation config has {settings}, which transformers applies before the "
+        f"sampler: pass {', '.join(f'{name}=None' for name in names)} to turn that off, or pass "
+        "the value to keep it",
+        stacklevel=stacklevel + 1,
+    )
+
+
+def _banned_tokens(sampler: Sampler) -> set[int]:
+    return {i for stage in sampler.stages if isinstance(stage, BannedTokens) for i in stage.ids}
+
+
+def _bad_words(config: GenerationConfig) -> list[tuple[int, ...]]:
+    """transformers leaves out any that is just an end token."""
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    words = map(tuple, config.bad_words_ids or ())
+    return [ids for ids in words if len(ids) > 1 or ids[0] not in ends]
