@@ -10,6 +10,7 @@ from tokensampler.generation import Generation, step
 from tokensampler.plan import Status
 from tokensampler.results.draw import Draw
 from tokensampler.results.explanation import Explanation
+from tokensampler.results.scored import Scored
 from tokensampler.sampler import Sampler
 from tokensampler.stages import (
     DRY,
@@ -68,6 +69,7 @@ __all__ = [
     "PresencePenalty",
     "RepetitionPenalty",
     "Sampler",
+    "Scored",
     "Stage",
     "Status",
     "Temperature",

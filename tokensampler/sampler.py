@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler import _core
+from tokensampler import _core, scoring
 from tokensampler.arrays import Array, dtype_name, tokens_like
 from tokensampler.backends.request import Request, key_part, one_key
 from tokensampler.engine.chain import Chain
@@ -27,6 +27,7 @@ from tokensampler.presets.generation_config import read_settings, stages_from_co
 from tokensampler.presets.keywords import KEYWORDS, stages_from_keywords
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
+from tokensampler.results.scored import Scored
 from tokensampler.stages import Temperature
 from tokensampler.stages.base import Stage
 from tokensampler.stages.settings import COUNT, prompt_ids
@@ -364,6 +365,53 @@ class Sampler:
         if state is None and self._chain.memory:
             self._check_first(position)
         return explain(self._engine, request, row, tokenizer, top)
+
+    def score(
+        self,
+        scores: ArrayT,
+        tokens: Ids,
+        *,
+        prompt: Ids | None = None,
+        seed: Key | None = None,
+        stream: Key | None = None,
+        position: Key | None = None,
+        mask: Mask | None = None,
+    ) -> Scored[ArrayT]:
+        """What the draws of these tokens reported, or would have. It is differentiable.
+
+        Args:
+            scores: [sequences, positions, V] or [positions, V].
+            tokens: the id that follows each row of scores. Negative ids are padding.
+            prompt: the ids before the first position, for all sequences or for each.
+            seed, stream: as in `draw`, or one for each sequence.
+            position: that of each token, or of a sequence's first. By default it is 0.
+            mask: the int32 bitmask [..., ceil(V / 32)] that each draw had.
+        """
+        if tokens is None:
+            raise TypeError("tokens must be the ids to score, but is None")
+        seed = self._seed if seed is None else seed
+        inputs = tokens, prompt, seed, stream, position, mask
+        return scoring.score(scoring.Replay(self._engine, scores, *inputs))
+
+    def kept_mask(
+        self,
+        scores: ArrayT,
+        tokens: Ids | None = None,
+        *,
+        prompt: Ids | None = None,
+        seed: Key | None = None,
+        stream: Key | None = None,
+        position: Key | None = None,
+        mask: Mask | None = None,
+    ) -> ArrayT:
+        """Bools like the scores: which tokens survive. Padding keeps all. See `score`.
+
+        Without `tokens`, the rows of scores [rows, V] are sequences at one position, whose history
+        is `prompt`.
+        """
+        seed = self._seed if seed is None else seed
+        inputs = tokens, prompt, seed, stream, position, mask
+        return scoring.kept_mask(scoring.Replay(self._engine, scores, *inputs))
 
     def sample_target(
         self, logprobs: ArrayT, *, row_ids: Sequence[int], positions: Sequence[int]

@@ -14,7 +14,7 @@ from tokensampler.engine.invalid import Watch
 from tokensampler.engine.text import Text
 from tokensampler.plan import Outcome, Plan, Want
 
-_PLAIN = Chain([], None)
+PLAIN = Chain([], None)
 
 
 class Engine:
@@ -82,7 +82,7 @@ class Engine:
     def model_logprob(self, scores: Array, tokens: Array) -> Array:
         """The tokens' float32 log-probabilities under the plain softmax of the scores."""
         request = new_request(scores, 0, given=tokens)
-        surprise = _PLAIN.run(self.host_backend, request, Want(surprise=True)).surprise
+        surprise = PLAIN.run(self.host_backend, request, Want(surprise=True)).surprise
         return request.framework.from_numpy(np.asarray(surprise * -np.log(2), np.float32), scores)
 
     @property

@@ -33,20 +33,18 @@ def min_tokens(row: Row, n: float, *, ids: tuple[int, ...]) -> None:
         ban(row, ids)
 
 
-def after_last(tokens: list[int], pattern: list[int]) -> list[int] | None:
-    """The tokens that follow the pattern's last occurrence, if there is one."""
-    for end in range(len(tokens), len(pattern) - 1, -1):
-        if tokens[end - len(pattern) : end] == pattern:
-            return tokens[end:]
-    return None
+def ends_of(tokens: list[int], pattern: list[int]) -> list[int]:
+    """The index after each occurrence of the pattern."""
+    places = range(len(pattern), len(tokens) + 1)
+    return [end for end in places if tokens[end - len(pattern) : end] == pattern]
 
 
 def thinking_budget(row: Row, n: float, *, ids: tuple[int, ...]) -> None:
+    """The thought runs from the first start that no end follows."""
     start, end = sequences_in(ids)
-    thought, answer = after_last(row.history, start), after_last(row.history, end)
-    if thought is None or (answer is not None and len(answer) <= len(thought)):
-        return
-    if min(len(thought), row.generated) >= n:
+    closed = max(ends_of(row.history, end), default=0)
+    opened = [place for place in ends_of(row.history, start) if place > closed]
+    if opened and min(len(thought := row.history[opened[0] :]), row.generated) >= n:
         written = max(count for count in range(len(end)) if ends_with(thought, end[:count]))
         token = end[written]
         if token < len(row.scores) and row.allowed[token]:

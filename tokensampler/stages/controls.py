@@ -72,8 +72,8 @@ class MinTokens(Stage):
 class ThinkingBudget(Stage):
     """Force the ids `end` once n tokens have been generated since the ids `start`.
 
-    The start may be in the prompt. The end is forced whatever its score, unless a grammar's mask
-    forbids it.
+    The start may be in the prompt, and repeating it gains no tokens. The end is forced whatever
+    its score, unless a grammar's mask forbids it.
     """
 
     _op = Op.THINKING_BUDGET

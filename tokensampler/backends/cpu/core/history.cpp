@@ -73,7 +73,7 @@ void History::followers(size_t context, size_t length, Tokens& found) {
   }
 }
 
-size_t History::end_of_last(const std::vector<int32_t>& pattern) {
+const std::vector<size_t>& History::ends_of(const std::vector<int32_t>& pattern) {
   Occurrences& found = occurrences_[pattern];
   while (found.searched < tokens_.size()) {
     const size_t end = ++found.searched;
@@ -82,7 +82,7 @@ size_t History::end_of_last(const std::vector<int32_t>& pattern) {
       found.ends.push_back(end);
     }
   }
-  return found.ends.empty() ? 0 : found.ends.back();
+  return found.ends;
 }
 
 }  // namespace tokensampler

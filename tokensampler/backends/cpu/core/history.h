@@ -28,8 +28,8 @@ class History {
   // Each token that has followed the last `context` tokens, within the last `length`.
   void followers(size_t context, size_t length, Tokens& found);
 
-  // The index after the last occurrence of the pattern, or 0.
-  size_t end_of_last(const std::vector<int32_t>& pattern);
+  // The index after each occurrence of the pattern.
+  const std::vector<size_t>& ends_of(const std::vector<int32_t>& pattern);
 
  private:
   struct Window {

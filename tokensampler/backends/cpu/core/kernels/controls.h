@@ -47,24 +47,37 @@ inline void min_tokens(Workspace& work, const Inputs& inputs, double n, const St
   row.adopt_list();
 }
 
-// How many tokens follow the last occurrence of the pattern, if there is one.
-inline std::optional<size_t> tokens_after(Workspace& work, const Inputs& inputs,
-                                          const Sequence& pattern) {
-  if (History* const history = inputs.past.history) {
-    const size_t end = history->end_of_last(pattern);
-    return end ? std::optional(history->tokens().size() - end) : std::nullopt;
+// How many tokens follow the first start that no end follows, if there is one.
+inline std::optional<size_t> open_thought(History& history, const Sequence& start,
+                                          const Sequence& end) {
+  const std::vector<size_t>&starts = history.ends_of(start), &ends = history.ends_of(end);
+  const auto opened =
+      std::upper_bound(starts.begin(), starts.end(), ends.empty() ? 0 : ends.back());
+  if (opened == starts.end()) return std::nullopt;
+  return history.tokens().size() - *opened;
+}
+
+inline std::optional<size_t> open_thought(const Tokens& newest_first, const Sequence& start,
+                                          const Sequence& end) {
+  const auto has = [&](const Sequence& pattern, size_t age) {
+    return age + pattern.size() <= newest_first.size() &&
+           std::equal(pattern.rbegin(), pattern.rend(), newest_first.begin() + age);
+  };
+  std::optional<size_t> thought;
+  for (size_t age = 0; age < newest_first.size() && !has(end, age); ++age) {
+    if (has(start, age)) thought = age;
   }
-  const Tokens& tokens = recent(work, inputs, {double(inputs.past.length)});
-  const auto place = std::search(tokens.begin(), tokens.end(), pattern.rbegin(), pattern.rend());
-  return place == tokens.end() ? std::nullopt : std::optional<size_t>(place - tokens.begin());
+  return thought;
 }
 
 inline void thinking_budget(Workspace& work, const Inputs& inputs, double n, const Step& step) {
   if (double(inputs.generated) < n) return;
   const Sequence &start = step.sequences[0], &end = step.sequences[1];
-  const std::optional<size_t> thought = tokens_after(work, inputs, start);
+  const Past& past = inputs.past;
+  const std::optional<size_t> thought =
+      past.history ? open_thought(*past.history, start, end)
+                   : open_thought(recent(work, inputs, {double(past.length)}), start, end);
   if (!thought || double(*thought) < n) return;
-  if (const auto answer = tokens_after(work, inputs, end); answer && *answer <= *thought) return;
 
   const Tokens& tokens = recent(work, inputs, {double(std::min(*thought, end.size() - 1))});
   size_t written = tokens.size();

@@ -1,0 +1,1 @@
+from tests.sampler.conftest import framework  # noqa: F401

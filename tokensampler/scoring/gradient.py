@@ -1,0 +1,86 @@
+"""The gradient of log-probabilities with respect to the scores, with the kept set held fixed.
+
+The forward pass keeps nothing of the scores' size. Each position is run again here.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler.engine.chain import Chain
+from tokensampler.plan import Outcome, Plan, Status, Want
+from tokensampler.scoring.replay import Replay
+from tokensampler.stages import AdaptiveP, DynamicTemperature, PresencePenalty, RepetitionPenalty
+from tokensampler.stages.base import Stage
+
+Floats = NDArray[np.float32]
+_DISTRIBUTION = Want(mass=True, weights=True, scores=True)
+
+
+def refuse_what_has_none(chain: Chain) -> None:
+    for stage in chain.stages:
+        if isinstance(stage, DynamicTemperature | AdaptiveP) or not isinstance(stage, Stage):
+            raise ValueError(
+                f"score cannot differentiate {stage!r}: leave it out of the sampler, or pass "
+                "scores that need no gradient"
+            )
+
+
+def by_position(
+    replay: Replay, finite: NDArray[np.bool_], of_logprob: Floats, of_model_logprob: Floats
+) -> Iterator[Floats]:
+    """[sequences, V] for each position, given the gradients of the two results.
+
+    Args:
+        finite: [2, sequences, positions]: where each result is neither -inf nor padding.
+    """
+    incoming = np.where(finite, np.reshape([of_logprob, of_model_logprob], finite.shape), 0)
+    if incoming[0].any():
+        refuse_what_has_none(replay.engine.chain)
+    for t in range(finite.shape[2]):
+        total = np.zeros((finite.shape[1], replay.scores.shape[-1]), np.float32)
+        tokens, (sampled, plain) = replay.tokens_at(t), incoming[:, :, t]
+        if sampled.any():
+            final = _of_log_softmax(replay.at(t, _DISTRIBUTION), tokens, sampled)
+            total += _through_penalties(replay, t, final)
+        if plain.any():
+            total += _of_log_softmax(replay.plain(t, _DISTRIBUTION), tokens, plain)
+        yield total
+
+
+def _probabilities(outcome: Outcome) -> Floats:
+    probabilities: Floats = outcome.weights.view(np.int64).astype(np.float32)
+    probabilities /= outcome.mass[:, None].astype(np.float32)
+    return probabilities
+
+
+def _of_log_softmax(outcome: Outcome, tokens: NDArray[np.int64], incoming: Floats) -> Floats:
+    """(1 at the token, less the probabilities) over the temperature. A bad row has no gradient."""
+    factors = np.where(outcome.status > Status.NAN, 0, incoming / outcome.temperature)
+    gradient = _probabilities(outcome)
+    rows = np.flatnonzero(factors)
+    gradient[rows, tokens[rows]] -= 1
+    gradient *= -factors[:, None].astype(np.float32)
+    return gradient
+
+
+def _through_penalties(replay: Replay, t: int, gradient: Floats) -> Floats:
+    """Every other edit adds a constant or masks, so only the repetition penalty has a slope."""
+    chain = replay.engine.chain
+    for place, stage in reversed(list(enumerate(chain.stages))):
+        if not isinstance(stage, RepetitionPenalty):
+            continue
+        before = replay.at(t, _DISTRIBUTION, Chain(chain.stages[:place], chain.vocab_size))
+        marker = PresencePenalty(1, stage.window, penalize_prompt=stage.penalize_prompt)
+        zeros = np.zeros_like(gradient)
+        seen = replay.at(t, Want(scores=True), Chain([marker], None), host=zeros).scores < 0
+        penalty = Plan([stage._step()]).settings[..., 0, 0].reshape(-1, 1).astype(np.float32)
+        if stage.normalized:  # score' = zero + (score - zero) * penalty, with zero the logsumexp
+            through_zero = (gradient * seen).sum(axis=1, keepdims=True) * (1 - penalty)
+            gradient = np.where(seen, gradient * penalty, gradient)
+            gradient += through_zero * _probabilities(before)
+        else:
+            slope = np.where(before.scores < 0, penalty, 1 / penalty)
+            gradient = np.where(seen, gradient * slope, gradient)
+    return gradient

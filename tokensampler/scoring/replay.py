@@ -1,0 +1,154 @@
+"""Sequences taken through a chain again, one position at a time."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler.arrays import Array, dtype_name
+from tokensampler.backends.request import Request, bitmask, check_spans, history, key_part, table
+from tokensampler.engine.chain import Chain
+from tokensampler.engine.engine import PLAIN, Engine, new_request
+from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+
+_NO_TOKEN = VOCABULARY_LIMIT  # given at padding: no row has it, so no stage learns from it
+
+
+class Replay:
+    """The checked arguments of `Sampler.score`, as [sequences, positions, ...].
+
+    Only one position's scores are ever copied, and only if they have to be cast or read back.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        scores: Array,
+        tokens: object,
+        prompt: object,
+        seed: object,
+        stream: object,
+        position: object,
+        mask: object,
+    ) -> None:
+        self.engine, self.framework = engine, new_request(scores).framework
+        self.given_scores, self.shape = scores, tuple(scores.shape[:-1])
+        self._read(scores, tokens is not None)
+        rows = tuple(self.scores.shape[:2])
+        ids = self._ids(tokens).reshape(rows)
+        self.real = ids >= 0
+        self._given = np.where(self.real, ids, _NO_TOKEN)
+
+        self._history = None
+        if engine.chain.reads_history or engine.chain.hooks:
+            before = history([] if prompt is None else prompt)
+            before = table("prompt", before, rows[:1], 1)
+            before = np.broadcast_to(before, (rows[0], before.shape[1]))
+            self._history = np.concatenate([before, ids], axis=1)
+        self._mask = None
+        if mask is not None:  # a copy, since a backward pass may come after it has been refilled
+            words = table("mask", bitmask(mask), self.shape, 1)
+            words = np.repeat(words, ids.size // max(len(words), 1), axis=0)
+            self._mask = words.reshape(*rows, words.shape[1])
+        self._set_keys(seed, stream, position)
+        self._states: list[Array] = [None]
+
+    def walk(self, want: Want) -> Iterator[tuple[int, Outcome]]:
+        """The chain's outcome at each position. At the end, bad rows meet the sampler's policy."""
+        status = np.zeros(self.real.shape, np.uint8)
+        for t in range(self.real.shape[1]):
+            outcome = self.at(t, want)
+            self._states.append(outcome.state)
+            status[:, t] = outcome.status
+            yield t, outcome
+        self.engine.watch.see((status * self.real).reshape(self.shape))
+
+    def at(self, t: int, want: Want, chain: Chain | None = None, **others: Any) -> Outcome:
+        """One position that `walk` has reached, through the sampler's chain or another."""
+        request = self._request(t)
+        request.seed, request.stream, request.position = (part[:, t] for part in self._keys)
+        request.state = self._states[t]
+        if self._history is not None:
+            request.tokens = self._history[:, : t - self.real.shape[1]]
+        if self._mask is not None:
+            request.mask = self._mask[:, t]
+        request = dataclasses.replace(request, **others)
+        return (chain or self.engine.chain).run(self.engine.host_backend, request, want)
+
+    def plain(self, t: int, want: Want) -> Outcome:
+        """One position under the plain softmax."""
+        return PLAIN.run(self.engine.host_backend, self._request(t), want)
+
+    def tokens_at(self, t: int) -> NDArray[np.int64]:
+        return self._given[:, t]
+
+    def _request(self, t: int) -> Request:
+        host = None if self._host is None else self._host[:, t]
+        return Request(self.scores[:, t], self.framework, 0, given=self.tokens_at(t), host=host)
+
+    def _read(self, scores: Array, has_tokens: bool) -> None:
+        rank, name = len(scores.shape), self.framework.name
+        if rank > 3 or (has_tokens and rank < 2):
+            raise ValueError(
+                "scores must be [sequences, positions, V] or [positions, V], "
+                f"but their shape is {tuple(scores.shape)}"
+            )
+        in_place = dtype_name(scores) in ("float32", "float16", "bfloat16")
+        if name == "torch":
+            scores, in_place = scores.detach(), in_place and scores.is_cpu
+        elif name == "mlx" and not in_place:  # a GPU cannot even slice float64
+            scores, in_place = self.framework.float32_copy(scores), True
+        # Without tokens, the rows of [rows, V] are sequences at one position, as in a draw.
+        axes = ((None, None), (None,) if has_tokens else (slice(None), None), ())[rank - 1]
+        self.scores = scores[axes] if axes else scores
+        self._host = self.framework.read(scores)[axes] if in_place else None
+
+    def _ids(self, tokens: object) -> NDArray[np.int64]:
+        if tokens is None:
+            chain = self.engine.chain
+            stage = chain.reads_history or chain.memory or next(iter(chain.hooks), None)
+            if stage and self.scores.shape[1] > 1:
+                raise ValueError(f"{stage!r} follows the text, so give the tokens that were drawn")
+            return np.zeros(self.shape, np.int64)
+        if isinstance(tokens, list | tuple) and len({np.shape(row) for row in tokens}) > 1:
+            raise ValueError(
+                "tokens must be of one length: pad the shorter ones with -1 at the end"
+            )
+        ids = history(tokens)
+        if ids.shape != self.shape:
+            raise ValueError(
+                f"tokens must have one id for each row of scores, {self.shape}, but have shape "
+                f"{ids.shape}: scores[:, t] are those that tokens[:, t] was drawn from"
+            )
+        if ids.size and ids.max() >= self.scores.shape[-1]:
+            raise ValueError(
+                f"tokens must be below V, which is {self.scores.shape[-1]}, but hold {ids.max()}"
+            )
+        return ids
+
+    def _set_keys(self, seed: object, stream: object, position: object) -> None:
+        chain, rows = self.engine.chain, self.real.shape
+        self.is_seeded = seed is not None
+        if seed is None and chain.has_coins:
+            raise ValueError(
+                "XTC's coins come from the seed, so give the seed that was sampled with"
+            )
+        seeds = self._key("seed", 0 if seed is None else seed)
+        positions = self._key("position", 0 if position is None else position)
+        if stream is None:
+            told_apart = len(seeds) > 1 or len(positions) > 1
+            stream = 0 if told_apart else np.arange(rows[0])[:, None]
+        streams = self._key("stream", stream)
+        if chain.memory and positions[:, :1].any():
+            raise ValueError(f"{chain.memory} has memory, so the tokens must start at position 0")
+        if positions.shape[1] == 1:  # that of the first token
+            positions = positions + (np.cumsum(self.real, axis=1) - self.real).astype(np.uint64)
+        self._keys = [np.broadcast_to(part, rows) for part in (seeds, streams, positions)]
+
+    def _key(self, name: str, value: object) -> NDArray[np.uint64]:
+        part, rows = key_part(name, value), self.real.shape
+        if part.shape == rows[:1] and (name != "position" or rows[0] != rows[1]):
+            part = part[:, None]  # one for each sequence
+        return part.reshape(check_spans(name, part.shape, rows))
