@@ -12,12 +12,14 @@ from benchmarks.options import PEERS, Options
 
 SECTIONS = {
     "headline": "the common settings, against one max pass and every peer",
+    "routes": "the calls that loops make, as multiples of the bare call",
     "sweep": "every kind of row, type and batch size, against llama.cpp and NumPy",
     "overhead": "a call on a short row, from NumPy, torch and MLX",
     "threads": "one thread against two on a large batch",
     "scaling": "time and memory at ten times the size, and over a million calls",
     "stages": "each further stage, against the peers that have it",
     "categorical": "many draws from one row",
+    "rollouts": "scoring written tokens, against transformers",
     "decode": "the sampler's share of a real transformers run",
 }
 
