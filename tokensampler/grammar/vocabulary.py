@@ -1,0 +1,96 @@
+"""llguidance's tables for a tokenizer. They take about a second to build, so they are shared."""
+
+import copy
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import llguidance
+
+
+class _Backend(Protocol):
+    def no_padding(self) -> None: ...
+    def no_truncation(self) -> None: ...
+    def to_str(self) -> str: ...
+
+
+class Tokenizer(Protocol):
+    """A fast tokenizer of transformers, or mlx-lm's wrapper around one."""
+
+    @property
+    def backend_tokenizer(self) -> _Backend: ...
+    def __len__(self) -> int: ...
+
+
+class Vocabulary:
+    """The bytes of every token, and the tokens that end a text."""
+
+    def __init__(self, description: str, end_tokens: tuple[int, ...]) -> None:
+        self.description = description  # as in tokenizer.json
+        self.end_tokens = end_tokens
+        try:
+            self.tables = llguidance.LLTokenizer(description, eos_token=list(end_tokens))
+        except ValueError as error:
+            raise ValueError(f"llguidance cannot use this tokenizer: {error!s:.300}") from None
+        self.size = self.tables.vocab_size
+
+    def __reduce__(self) -> tuple[Callable[..., "Vocabulary"], tuple[object, ...]]:
+        return shared_vocabulary, (self.description, self.end_tokens)
+
+    def checked(self, name: str, ids: Iterable[int]) -> tuple[int, ...]:
+        return _ids_below(self.size, name, ids)
+
+
+@functools.lru_cache(maxsize=4)
+def shared_vocabulary(description: str, end_tokens: tuple[int, ...]) -> Vocabulary:
+    """One for a tokenizer, its wrappers and its copies, and for grammars that were pickled."""
+    return Vocabulary(description, end_tokens)
+
+
+# Even a description takes tens of milliseconds to write. The size shows tokens added since.
+_by_tokenizer: weakref.WeakKeyDictionary[Tokenizer, dict[tuple[int, ...], Vocabulary]]
+_by_tokenizer = weakref.WeakKeyDictionary()
+
+
+def vocabulary_of(tokenizer: Tokenizer, end_tokens: int | Iterable[int] | None) -> Vocabulary:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TypeError(
+            "tokenizer must be a fast tokenizer of transformers, or one from mlx_lm.load, "
+            f"but is a {type(tokenizer).__name__}"
+        )
+    size = len(tokenizer)
+    ends = _end_tokens(tokenizer, size, end_tokens)
+    known = _by_tokenizer.setdefault(tokenizer, {})
+    if (size, *ends) not in known:
+        backend = copy.copy(tokenizer.backend_tokenizer)
+        backend.no_padding()  # llguidance encodes the text that a grammar forces
+        backend.no_truncation()
+        known[(size, *ends)] = shared_vocabulary(backend.to_str(), ends)
+    return known[(size, *ends)]
+
+
+def _end_tokens(
+    tokenizer: Tokenizer, size: int, given: int | Iterable[int] | None
+) -> tuple[int, ...]:
+    for name in "eos_token_ids", "eos_token_id":  # mlx-lm's has all that its loops stop at
+        if given is None:
+            given = getattr(tokenizer, name, None)
+    if given is None:
+        given = ()
+    ends = _ids_below(size, "end_tokens", given if isinstance(given, Iterable) else [given])
+    if not ends:
+        raise ValueError("a grammar needs a token that ends the text: pass end_tokens=[id, ...]")
+    return tuple(sorted(set(ends)))
+
+
+def _ids_below(size: int, name: str, ids: Iterable[int]) -> tuple[int, ...]:
+    try:
+        checked = tuple(map(operator.index, ids))
+    except TypeError:
+        raise TypeError(f"{name} must hold integer token ids, but is {ids!r:.60}") from None
+    for token in checked:
+        if not 0 <= token < size:
+            raise ValueError(f"{name} must hold ids from 0 to {size - 1}, but holds {token}")
+    return checked
