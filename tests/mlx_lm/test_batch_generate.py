@@ -51,6 +51,17 @@ def test_per_row_settings_and_seeds_go_to_their_prompts(lm):
     assert batch(lm, [PROMPT] * 2, ts.Sampler(**rows)) == [expected(lm[0], s) for s in alone]
 
 
+def test_each_prompt_may_have_a_sampler_of_its_own_and_a_step_is_one_call(lm, monkeypatch):
+    widths, step = [], ts.step
+    monkeypatch.setattr(
+        ts, "step", lambda rows, scores: widths.append(len(rows)) or step(rows, scores)
+    )
+    samplers = [ts.Sampler(stages=chain, seed=seed) for seed, chain in enumerate(CHAINS.values())]
+    assert batch(lm, [PROMPT] * 5, samplers) == [expected(lm[0], each) for each in samplers]
+    assert widths[0] == 5
+    assert len(widths) <= LENGTH + 1
+
+
 def test_the_result_is_that_of_mlx_lm(lm):
     options = {"return_token_ids": True, "return_logprobs": True, "return_prompt_caches": True}
     theirs = mlx_lm.batch_generate(*lm, PROMPTS, max_tokens=6, **options)
@@ -94,6 +105,8 @@ def test_a_bad_row_harms_no_other(lm):
         ({"seeds": 1}, "one seed for each of the 2 prompts"),
         ({"seeds": [1, -2]}, "seed must be"),
         ({"sampler": ts.Sampler(top_k=[1, 2, 3])}, "settings for 3 rows, but there are 2"),
+        ({"sampler": [ts.Sampler()]}, "one sampler for each of the 2 prompts"),
+        ({"sampler": [ts.Sampler(), 1]}, "sampler must be"),
         ({"sampler": None}, "sampler must be"),
         ({"prompts": "text"}, "prompts must be a list"),
         ({"prompts": [1, 2]}, "each of prompts must be"),

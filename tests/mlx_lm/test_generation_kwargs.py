@@ -178,6 +178,17 @@ def test_the_pair_reads_no_token_back(lm, draft, monkeypatch):
     assert seen == [(n, len(PROMPT) + n) for n in (0, 1, 2, 0, 1, 2, 3, 2)]
 
 
+def test_the_history_is_what_the_loop_wrote_even_if_that_is_not_what_was_drawn():
+    scores, tokens = mx.zeros((1, 6)), [0, 1]
+    sampler = ts.Sampler(presence_penalty=99, seed=1)
+    kwargs, drawn = generation_kwargs(sampler), []
+    for written in 2, 3, 4, 5:
+        drawn.append(kwargs["sampler"](kwargs["logits_processors"][0](mx.array(tokens), scores)))
+        assert drawn[-1] == sampler.draw(scores, position=len(tokens) - 2, tokens=tokens).token
+        tokens.append(written)
+    assert mx.concatenate(drawn).tolist() != tokens[2:]
+
+
 def test_other_processors_take_effect_wherever_they_are_added(lm):
     def added(change):
         kwargs = generation_kwargs(ts.Sampler(seed=1))

@@ -3,13 +3,15 @@
 import argparse
 import io
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
+from tokensampler import Sampler
 from tokensampler.cli.errors import CommandError, import_extra, loading
 from tokensampler.extras import model_source
-from tokensampler.sampler import Sampler
-from tokensampler.sequence import SequenceSampler
 from tokensampler.terminal import escape_controls
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed")
@@ -29,14 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    sequence = SequenceSampler(_sampler(args))
+    sampler = _sampler(args)
     mlx_lm = import_extra("mlx_lm", "mlx")
-    from tokensampler.mlx_lm.pair import ExplainingPair, Pair
+    from tokensampler.cli.explaining import ExplainingPair
+    from tokensampler.mlx_lm.pair import Pair
 
     with loading(args.model):
         model, tokenizer = mlx_lm.load(model_source(args.model))
         prompt = _encode(tokenizer, args.prompt)
-    pair = ExplainingPair(sequence, tokenizer) if args.explain else Pair(sequence)
+    pair = ExplainingPair(sampler, prompt, tokenizer) if args.explain else Pair(sampler, prompt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script
 
@@ -69,7 +72,7 @@ def _sampler(args: argparse.Namespace) -> Sampler:
     return Sampler(**settings)
 
 
-def _encode(tokenizer: Any, prompt: str) -> list[int]:
+def _encode(tokenizer: "TokenizerWrapper", prompt: str) -> list[int]:
     if tokenizer.has_chat_template:
         messages = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)

@@ -6,27 +6,29 @@ and the raw scores. So ours keeps them, and the sampler draws from what it kept.
 """
 
 import warnings
-from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import TypedDict
 
 import mlx.core as mx
 
-from tokensampler.arrays import Array
-from tokensampler.engine.chain import Hook, apply_hook
+from tokensampler import Generation, Hook, Sampler
+from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.history import ONE_REQUEST, History
-from tokensampler.results.explanation import Explanation
-from tokensampler.sampler import Sampler
-from tokensampler.sequence import SequenceSampler, for_request
+from tokensampler.typing import Ids
+
+
+class GenerationKwargs(TypedDict):
+    sampler: "Pair"
+    logits_processors: list[Hook]
 
 
 def generation_kwargs(
     sampler: Sampler,
     *,
-    prompt: Any = None,
+    prompt: Ids | None = None,
     seed: int | None = None,
     logits_processors: Iterable[Hook] | None = None,
-) -> dict[str, Any]:
+) -> GenerationKwargs:
     """A fresh `sampler=` and `logits_processors=` for one request to mlx-lm.
 
     Given the same scores, the tokens are the same plain, streamed, with a draft model, with a
@@ -38,7 +40,7 @@ def generation_kwargs(
         seed: replaces the sampler's. With neither, the request takes one from `mx.random`.
         logits_processors: run before the sampler's chain, on the whole history.
     """
-    return Pair(SequenceSampler(sampler, seed=seed), prompt, logits_processors).kwargs()
+    return Pair(sampler, prompt, seed=seed, logits_processors=logits_processors).kwargs()
 
 
 class Pair:
@@ -46,104 +48,111 @@ class Pair:
 
     def __init__(
         self,
-        sequence: SequenceSampler,
-        prompt: Any = None,
+        sampler: Sampler,
+        prompt: Ids | None = None,
+        *,
+        seed: int | None = None,
         logits_processors: Iterable[Hook] | None = None,
     ) -> None:
-        if isinstance(sequence.seed, list):
-            raise ValueError(f"seed must be one integer for one request, but is {sequence.seed}")
-        self.sequence = sequence
-        self._processors = [for_request(p) for p in checked_processors(logits_processors)]
-        self._history = History(prompt)
-        self._scores: Array = None  # between the processor's call and the sampler's
+        self._sampler = require_sampler(sampler)
+        self.generation = sampler.start(prompt, seed=seed)
+        self._has_prompt = prompt is not None
+        self._follows_text = sampler.needs_history
+        self._processors = processors.for_request(logits_processors)
+        self._history: History | None = None
+        self._scores: mx.array | None = None  # between the processor's call and the sampler's
+        self._drawn: mx.array | None = None
+        self._lazy = False
+        self._written: list[int] = []  # kept if the text is followed on the CPU
 
     def __repr__(self) -> str:
-        return f"<one request of {self.sequence.sampler!r}>"
+        return f"<one request of {self._sampler!r}>"
 
-    def kwargs(self) -> dict[str, Any]:
-        return {"sampler": self, "logits_processors": _EndingInOurs([self.process])}
+    def kwargs(self) -> GenerationKwargs:
+        return {"sampler": self, "logits_processors": processors.EndingInOurs([self.process])}
 
-    def process(self, tokens: Array, scores: Array) -> Array:
+    def process(self, tokens: mx.array, scores: mx.array) -> mx.array:
         if self._scores is not None:
             raise ValueError(
                 f"the logits processor was called twice without its sampler: {ONE_REQUEST}"
             )
-        history = self._history
-        if history.position < 0 and tokens.size == 1 and history.prompt is None:
-            self._warn_of_missing_prompt()
-        history.see(tokens)
-        for processor in self._processors:
-            scores = apply_hook(processor, history.whole(), scores)
+        if tokens.ndim != 1:
+            raise ValueError(f"tokens must have shape [n], but have {tokens.shape}: {ONE_REQUEST}")
+        if self._history is None:
+            self._history = self._begin(tokens, scores)
+        else:
+            self._history.see(tokens, self._drawn)
+        if self._processors:
+            scores = processors.run(self._processors, self._history.whole(), scores)
         self._scores = scores
         return scores
 
-    def __call__(self, logprobs: Array) -> Array:
-        history = self._history
-        if self._scores is None and history.position < 0 and logprobs.shape[:-1] == (1,):
+    def __call__(self, logprobs: mx.array) -> mx.array:
+        if self._history is None and logprobs.shape[:-1] == (1,):
             # After a prompt of embeddings alone, mlx-lm skips the processors for the first token.
             self.process(mx.array([], mx.uint32), logprobs)
-        scores, self._scores = self._scores, None
-        if scores is None:
+        history, scores, self._scores = self._history, self._scores, None
+        if history is None or scores is None:
             raise ValueError(
                 "the sampler was called without its logits processor: pass both, as "
                 "**generation_kwargs(sampler), and give other processors to generation_kwargs"
             )
-        tokens = history.whole() if self.sequence.reads_history else None
-        history.drawn = self.draw(scores, history.position, tokens)
-        return history.drawn
+        if ahead := self.generation.position - history.position:
+            self.generation.rewind(ahead)
+            del self._written[history.position :]
+        if self._follows_text and history.position:
+            self._take_last(history.shown, scores)
+        token = self._drawn = self.draw(scores)
+        if self._follows_text and not self._lazy:
+            self._written.append(token.item())
+        return token
 
-    def draw(self, scores: Array, position: int, tokens: Array) -> Array:
-        return self.sequence.draw(scores, position, tokens=tokens).token
+    def draw(self, scores: mx.array) -> mx.array:
+        """Move `self.generation` on by one token. A subclass can ask it for more than the id."""
+        return self.generation.step(scores)
 
-    def _warn_of_missing_prompt(self) -> None:
-        if self._processors or self.sequence.reads_history:
+    def _begin(self, tokens: mx.array, scores: mx.array) -> History:
+        generation = self.generation
+        self._lazy = stays_lazy(generation, scores)
+        if self._has_prompt:
+            before = list(generation.prompt)
+            if tokens.size > len(before) or before[len(before) - tokens.size :] != tokens.tolist():
+                raise ValueError(
+                    f"prompt must be all of the prompt's ids, but its {len(before)} ids do "
+                    f"not end in the {tokens.size} that mlx-lm shows: encode the text once, and "
+                    "give both the same ids"
+                )
+            return History(tokens, before)
+        if tokens.size == 1 and (self._follows_text or self._processors):
             warnings.warn(
                 "mlx-lm shows one token of the prompt, as it does with a draft model, so penalties "
                 "and hooks may miss the rest: pass generation_kwargs(sampler, prompt=ids)",
-                stacklevel=2,
+                stacklevel=3,
             )
+        if self._follows_text:
+            self.generation = self._sampler.start(tokens, seed=generation.seed)
+        return History(tokens, ())
+
+    def _take_last(self, shown: mx.array, scores: mx.array) -> None:
+        """A loop may write a token other than ours, as mlx-vlm does to end a model's thinking."""
+        if self._lazy:
+            last = shown[-1:]
+        else:
+            mx.eval(shown, scores)  # one wait for both
+            last = memoryview(shown)[-1]
+            if last == self._written[-1]:
+                return
+            self._written[-1] = last
+        self.generation.rewind(1)
+        self.generation.append(last)
 
 
-class ExplainingPair(Pair):
-    """Also queues an explanation of each draw: mlx-lm draws a token ahead of what it yields."""
-
-    def __init__(self, sequence: SequenceSampler, tokenizer: Any) -> None:
-        super().__init__(sequence)
-        self.explanations: deque[Explanation] = deque()
-        self._tokenizer = tokenizer
-
-    def draw(self, scores: Array, position: int, tokens: Array) -> Array:
-        arguments = self.sequence.arguments(scores, position)
-        self.explanations.append(
-            self.sequence.sampler.explain(
-                scores, tokens=tokens, tokenizer=self._tokenizer, **arguments
-            )
-        )
-        return super().draw(scores, position, tokens)
+def require_sampler(sampler: object) -> Sampler:
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r:.60}")
+    return sampler
 
 
-def checked_processors(processors: Iterable[Hook] | None) -> list[Hook]:
-    given = list(processors) if isinstance(processors, Iterable) else processors
-    if given is not None and not (isinstance(given, list) and all(map(callable, given))):
-        raise TypeError(
-            "logits_processors must be a list of callables (tokens, scores) -> scores, "
-            f"but is {processors!r}"
-        )
-    return given or []
-
-
-class _EndingInOurs(list[Hook]):
-    """What is added goes before our processor: after it, it would have no effect on the draw."""
-
-    def append(self, processor: Hook) -> None:
-        self.insert(-1, processor)
-
-    def extend(self, processors: Iterable[Hook]) -> None:
-        self[-1:-1] = processors
-
-    def __add__(self, processors: Any) -> Any:
-        return _EndingInOurs([*self[:-1], *processors, self[-1]])
-
-    def __iadd__(self, processors: Any) -> Any:
-        self.extend(processors)
-        return self
+def stays_lazy(generation: Generation, scores: mx.array) -> bool:
+    """Whether its tokens stay on the GPU, so that reading one would make the loop wait."""
+    return generation.sampler.backend_for(scores).name not in ("cpu", "reference")

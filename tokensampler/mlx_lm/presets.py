@@ -2,11 +2,8 @@
 
 import math
 import numbers
-from typing import Any
 
-from tokensampler.sampler import Sampler
-from tokensampler.stages import XTC, MinP, Temperature, TopK, TopP
-from tokensampler.stages.base import Stage
+from tokensampler import XTC, MinP, Sampler, Stage, Temperature, TopK, TopP
 
 
 def make_sampler(
@@ -43,6 +40,6 @@ def make_sampler(
     return Sampler(stages=stages)
 
 
-def _within(value: Any, low: float, high: float) -> bool:
+def _within(value: object, low: float, high: float) -> bool:
     """False for what is no number, so that its stage gets to refuse it by name."""
     return isinstance(value, numbers.Real) and low <= float(value) <= high

@@ -1,0 +1,56 @@
+"""The user's own logits processors, which run before the sampler's chain."""
+
+from collections.abc import Iterable
+
+import mlx.core as mx
+
+from tokensampler import Hook
+
+
+def checked(processors: Iterable[Hook] | None) -> list[Hook]:
+    if processors is None:
+        return []
+    given = list(processors) if isinstance(processors, Iterable) else None
+    if given is None or not all(map(callable, given)):
+        raise TypeError(
+            "logits_processors must be a list of callables (tokens, scores) -> scores, "
+            f"but is {processors!r}"
+        )
+    return given
+
+
+def for_request(processors: Iterable[Hook] | None) -> list[Hook]:
+    """The processors, with a fresh one in place of each that offers one."""
+    given = checked(processors)
+    return [each.for_request() if hasattr(each, "for_request") else each for each in given]
+
+
+def run(processors: list[Hook], tokens: mx.array, scores: mx.array) -> mx.array:
+    for processor in processors:
+        try:
+            scores = processor(tokens, scores)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            if not type(processor).__module__.startswith("transformers."):
+                raise
+            raise TypeError(
+                f"{type(processor).__name__} failed ({error}). It takes only torch tensors: "
+                "tokensampler.hf.wrap(processor) gives it those"
+            ) from error
+    return scores
+
+
+class EndingInOurs(list[Hook]):
+    """What is added goes before our processor: after it, it would have no effect on the draw."""
+
+    def append(self, processor: Hook) -> None:
+        self.insert(-1, processor)
+
+    def extend(self, processors: Iterable[Hook]) -> None:
+        self[-1:-1] = processors
+
+    def __add__(self, processors: list[Hook]) -> "EndingInOurs":  # type: ignore[override]
+        return EndingInOurs([*self[:-1], *processors, self[-1]])
+
+    def __iadd__(self, processors: Iterable[Hook]) -> "EndingInOurs":  # type: ignore[override]
+        self.extend(processors)
+        return self
