@@ -45,6 +45,76 @@ def test_unseeded_prompts_differ_and_follow_mlx_s_seed(lm):
     assert first != second
 
 
+def test_a_sample_is_replayed_alone_from_what_the_result_tells(lm):
+    sampler = ts.Sampler(repetition_penalty=2)
+    result = batch_generate(*lm, PROMPTS, sampler, max_tokens=LENGTH, return_token_ids=True)
+    assert (
+        batch(lm, PROMPTS, sampler, seeds=result.seeds, stream=result.streams) == result.token_ids
+    )
+    assert batch(lm, PROMPTS[2:3], sampler, seeds=result.seeds[2:3], stream=2) == [
+        result.token_ids[2]
+    ]
+    seeded = sampler.replace(seed=1)
+    assert batch(lm, PROMPTS[2:], seeded, stream=2) == batch(lm, PROMPTS, seeded)[2:]
+
+
+def test_a_batch_resumes_with_the_tokens_of_one_run(lm):
+    sampler = ts.Sampler(stages=[ts.BannedTokens([EOS]), *CHAINS["history"]], seed=3)
+    whole, cuts = batch(lm, PROMPTS, sampler), [5, 0, 23, 1]
+    before = [tokens[:cut] for tokens, cut in zip(whole, cuts, strict=True)]
+    rest = batch(lm, PROMPTS, sampler, [LENGTH - cut for cut in cuts], generated=before)
+    assert [first + second for first, second in zip(before, rest, strict=True)] == whole
+
+
+def test_by_prompt_a_run_repeats_in_any_batches_and_a_repeated_prompt_differs(lm):
+    def run(*batches):
+        sampler = ts.Sampler(seed=3)
+        return [row for each in batches for row in batch(lm, each, sampler, 8, by_prompt=True)]
+
+    a, b, c = PROMPTS[:3]
+    first_a, first_b, first_c, second_a = run([a, b, c, a])
+    assert run([c], [b, a], [a]) == [first_c, first_b, first_a, second_a]
+    assert first_a != second_a
+    options = {"max_tokens": 8, "by_prompt": True}
+    result = batch_generate(*lm, [a, a], ts.Sampler(seed=3), **options)
+    assert batch(lm, [a], ts.Sampler(), 8, seeds=result.seeds[1:], stream=result.streams[1:]) == [
+        second_a
+    ]
+
+
+def spelling(tokens):
+    """A processor with state, which forces these tokens and after them masks everything."""
+    left = iter(tokens)
+    return lambda _, scores: mx.where(mx.arange(scores.shape[-1]) == next(left, -1), 0, -mx.inf)[
+        None
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("policy", ["warn", "raise"])
+def test_each_prompt_has_its_own_processors_and_a_finished_one_is_not_drawn(lm, policy):
+    texts = [[1, EOS], [2, 3, 4], [5, 6, 7, 8, EOS]]
+    result = batch_generate(
+        *lm,
+        PROMPTS[:3],
+        ts.Sampler(on_invalid=policy),
+        max_tokens=[9, 3, 9],
+        logits_processors=[[spelling(text)] for text in texts],
+        return_token_ids=True,
+    )
+    assert result.token_ids == [[1], [2, 3, 4], [5, 6, 7, 8]]
+    assert result.finish_reasons == ["stop", "length", "stop"]
+
+
+def test_a_prompt_that_fails_is_named_and_the_others_finish(lm):
+    sampler, own = ts.Sampler(on_invalid="raise", seed=1), [[], [], [spelling([1, 2])]]
+    with pytest.raises(ts.InvalidScoresError, match="prompt 2 failed") as caught:
+        batch(lm, [PROMPT] * 3, sampler, [1, LENGTH, LENGTH], logits_processors=own)
+    assert list(caught.value.rows) == [2]
+    assert caught.value.result.token_ids[1:] == [expected(lm[0], sampler, stream=1), [1, 2]]
+    assert caught.value.result.finish_reasons[2] == "error"
+
+
 def test_per_row_settings_and_seeds_go_to_their_prompts(lm):
     rows = {"temperature": [0, 1.5], "top_k": [None, 3], "vocab_size": [257, 99], "seed": [5, 6]}
     alone = [ts.Sampler(**{name: row[i] for name, row in rows.items()}) for i in range(2)]
@@ -112,6 +182,11 @@ def test_a_bad_row_harms_no_other(lm):
         ({"prompts": [1, 2]}, "each of prompts must be"),
         ({"prompts": [[1], []]}, "empty prompt"),
         ({"prompts": [[1], [9_999_999]]}, "ids below the model's"),
+        ({"stream": [1]}, "one stream for each of the 2 prompts"),
+        ({"stream": -1}, "stream must be"),
+        ({"generated": [1, 2]}, "each of generated must be"),
+        ({"generated": [[1], [999]]}, "ids below the model's"),
+        ({"logits_processors": [[]]}, "logits_processors must be for 2"),
         ({"all_tokens": [[1]]}, "all_tokens must be for 2"),
         ({"max_tokens": [1]}, "max_tokens"),
     ],

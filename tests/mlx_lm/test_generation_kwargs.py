@@ -150,6 +150,30 @@ def test_an_unseeded_request_takes_its_seed_from_mlx(lm, draft):
     assert run(1) == run(1) == run(1, draft_model=draft) != run(2)
 
 
+def test_an_unseeded_request_tells_the_seed_that_repeats_it(lm):
+    sampler = ts.Sampler(repetition_penalty=2)
+    kwargs = generation_kwargs(sampler, stream=3)
+    assert kwargs["sampler"].seed is None
+    got = streamed(lm, **kwargs)
+    assert got == expected(lm[0], sampler, seed=kwargs["sampler"].seed, stream=3)
+
+
+@pytest.mark.parametrize("chain", ["plain", "history", "hook"])
+@pytest.mark.parametrize("drafting", [False, True])
+def test_a_request_resumes_with_the_tokens_of_one_run(lm, draft, chain, drafting):
+    sampler = ts.Sampler(stages=[ts.BannedTokens([EOS]), *CHAINS[chain]], seed=7)
+    whole = expected(lm[0], sampler, stream=2)
+    prompt, draft = (PROMPT, draft) if drafting else (None, None)
+    kwargs = generation_kwargs(sampler, prompt=prompt, stream=2, generated=whole[:9])
+    assert streamed(lm, PROMPT + whole[:9], LENGTH - 9, draft_model=draft, **kwargs) == whole[9:]
+
+
+@pytest.mark.parametrize("prompt", [None, PROMPT])
+def test_resuming_needs_the_generated_ids_in_mlx_lm_s_prompt(lm, prompt):
+    with pytest.raises(ValueError, match="generated"):
+        streamed(lm, **generation_kwargs(ts.Sampler(), prompt=prompt, generated=[1, 2]))
+
+
 def test_a_pair_made_in_one_thread_runs_in_another(lm):
     sampler, got = ts.Sampler(repetition_penalty=2, seed=5), []
     kwargs = generation_kwargs(sampler, prompt=mx.array(PROMPT) + 0)
@@ -248,6 +272,8 @@ def test_a_prompt_that_is_not_the_request_s_is_refused(lm, prompt):
     [
         ({"sampler": stock_sampler(1.0)}, "sampler must be"),
         ({"prompt": "text"}, "prompt must be a collection of token ids"),
+        ({"stream": -1}, "stream must be"),
+        ({"generated": "text"}, "generated must"),
         ({"seed": -1}, "seed must be"),
         ({"seed": [1, 2]}, "seed must be one integer"),
         ({"logits_processors": force(1)}, "logits_processors must be a list"),

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import types
 
@@ -10,6 +11,7 @@ import pytest
 
 import tokensampler as ts
 from tests.mlx_lm.loops import CHAINS, LENGTH, PROMPT, expected
+from tests.mlx_lm.processes import ROOT
 from tests.support.tiny_models import CONFIG, EOS, VOCAB_SIZE
 from tests.support.tools import missing
 from tokensampler.mlx_lm import generation_kwargs
@@ -113,6 +115,15 @@ def test_proposals_pick_among_a_drafter_s_candidates():
     assert path(seed=1) == path(seed=1) != path(seed=2)
     # The candidates' columns are not token ids, so stages that name ids must pass them by.
     assert path(seed=1, banned_tokens=range(7), vocab_size=4) == path(seed=1)
+
+
+def test_the_manual_names_the_drafters_that_do_not_tell_the_position():
+    drafters = {"dflash": "DFlash", "mtp": "MTP", "eagle3": "EAGLE-3"}
+    manual = (ROOT / "docs" / "mlx-lm.md").read_text(encoding="utf-8").splitlines()
+    for module, name in drafters.items():
+        tells = "sample_target" in inspect.getsource(vlm(f"speculative.{module}"))
+        (line,) = (line for line in manual if line.startswith("|") and name in line)
+        assert ("sample_target" in line) == tells
 
 
 def test_bad_arguments():

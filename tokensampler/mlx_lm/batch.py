@@ -1,6 +1,7 @@
 """mlx-lm's batch_generate, with a seed and a sampler's state for each prompt."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from mlx_lm.generate import BatchGenerator, BatchResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from tokensampler import Hook, Sampler
+from tokensampler import Hook, InvalidScoresError, Sampler
 from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.pair import require_sampler
 from tokensampler.mlx_lm.rows import Rows
@@ -23,8 +24,11 @@ def batch_generate(
     sampler: Sampler | Sequence[Sampler],
     *,
     seeds: Sequence[int] | None = None,
+    stream: int | Sequence[int] = 0,
+    generated: Sequence[Ids] | None = None,
+    by_prompt: bool = False,
     max_tokens: int | Sequence[int] = 128,
-    logits_processors: Iterable[Hook] | None = None,
+    logits_processors: Iterable[Hook] | Sequence[Iterable[Hook]] | None = None,
     prompt_caches: Sequence[list[object]] | None = None,
     all_tokens: Sequence[Ids] | None = None,
     verbose: bool = False,
@@ -35,54 +39,68 @@ def batch_generate(
 ) -> BatchResponse:
     """Generate for many prompts at once. The other arguments and the result are mlx-lm's.
 
+    The result also has `seeds` and `streams`, with which each text can be drawn again, and
+    `finish_reasons`: "stop" if the text ended, and "length" if max_tokens cut it short.
+
     Args:
         prompts: each a text or a list of token ids.
         sampler: one for all prompts, whose per-row settings are then for the prompts, or a list
             with one for each.
         seeds: one for each prompt, which then gets the tokens that it would get alone. Without
             them, the sampler's one seed gives prompt i stream i.
-        logits_processors: run before the sampler's chain, for each prompt by itself.
+        stream: one for each prompt, or the one that prompt 0 gets.
+        generated: for each prompt the ids written so far, to resume after them.
+        by_prompt: draw by the prompt's ids and by how often the sampler has seen them, and not by
+            its place in the batch.
+        logits_processors: run before the sampler's chain, for each prompt by itself. A list of
+            lists gives each prompt its own, which processors that keep state need.
         all_tokens: the ids that each of `prompt_caches` holds, for penalties and hooks to see.
         kwargs: for mlx-lm's BatchGenerator.
     """
     if isinstance(prompts, str):
         raise TypeError(f"prompts must be a list of prompts, but is the one text {prompts!r}")
     ids = [_encode(tokenizer, prompt) for prompt in prompts]
-    _check_vocabulary(model, ids)
-    before = (
-        [[] for _ in ids] if all_tokens is None else [_ids("all_tokens", t) for t in all_tokens]
-    )
-    if len(before) != len(ids):
-        raise ValueError(f"all_tokens must be for {len(ids)} prompts, but is for {len(before)}")
     count = len(ids)
-    if seeds is None and isinstance(sampler, Sampler) and isinstance(sampler.seed, list):
-        seeds, sampler = sampler.seed, sampler.replace(seed=None)
-    keys = [None] * count if seeds is None else _seeds(seeds, count)
-    shares_seed = seeds is None and isinstance(sampler, Sampler)
-    generations = [
-        each.start(before[row] + ids[row], seed=keys[row], stream=row * shares_seed)
-        for row, each in enumerate(_samplers(sampler, count))
-    ]
-    shared = processors.checked(logits_processors)
-    rows = Rows(generations, [processors.for_request(shared) for _ in ids])
-    limits = [max_tokens] * len(ids) if np.ndim(max_tokens) == 0 else max_tokens
+    cached = _for_each_prompt("all_tokens", all_tokens, count)
+    written = _for_each_prompt("generated", generated, count)
+    inputs = [prompt + more for prompt, more in zip(ids, written, strict=True)]
+    _check_vocabulary(model, inputs)
+    limits = _limits(max_tokens, count)
+    own = processors.for_each_prompt(logits_processors, count)
+    samplers, row_seeds, streams = _samplers_and_keys(sampler, seeds, stream, by_prompt, count)
+    rows = Rows(tokenizer.eos_token_ids)
+    for row, each in enumerate(samplers):
+        generation = each.start(
+            cached[row] + ids[row],
+            seed=row_seeds[row],
+            stream=streams[row],
+            generated=written[row] or None,
+            by_prompt=by_prompt,
+        )
+        rows.add(generation, own[row], limits[row])
 
     stops = [[token] for token in tokenizer.eos_token_ids]
     generator = BatchGenerator(model, stop_tokens=stops, **kwargs)
     with contextlib.closing(generator), generator.stats() as stats:
         uids = generator.insert(
-            ids,
+            inputs,
             limits,
             caches=prompt_caches,
-            all_tokens=before,
+            all_tokens=cached,
             samplers=[rows] * count,
-            logits_processors=[[rows.processor(row)] for row in range(count)],
+            logits_processors=[[functools.partial(rows.process, row)] for row in rows.all],
         )
+        row_of = dict(zip(uids, rows.all, strict=True))
         tokens: dict[int, list[int]] = {uid: [] for uid in uids}
         logprobs: dict[int, list[float]] = {uid: [] for uid in uids}
-        caches = dict.fromkeys(uids)
+        caches, reasons = dict.fromkeys(uids), dict.fromkeys(uids)
         while responses := generator.next_generated():
             for response in responses:
+                row = row_of[response.uid]
+                if row.error is not None and len(tokens[response.uid]) == row.drawn:
+                    reasons[response.uid] = "error"
+                    continue
+                reasons[response.uid] = response.finish_reason
                 if return_prompt_caches:
                     caches[response.uid] = response.prompt_cache  # None until the last
                 if response.finish_reason != "stop":
@@ -92,13 +110,30 @@ def batch_generate(
     if verbose:
         print(f"Prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.1f} a second")
         print(f"Generation: {stats.generation_tokens} tokens, {stats.generation_tps:.1f} a second")
-    return BatchResponse(
+    result = BatchResponse(
         texts=[tokenizer.decode(row) for row in tokens.values()],
         stats=stats,
         caches=list(caches.values()) if return_prompt_caches else None,
         token_ids=list(tokens.values()) if return_token_ids else None,
         logprobs=list(logprobs.values()) if return_logprobs else None,
     )
+    result.seeds = [row.generation.seed for row in rows.all]
+    result.streams = [row.generation.stream for row in rows.all]
+    result.finish_reasons = list(reasons.values())
+    _raise_failures(rows, result)
+    return result
+
+
+def _raise_failures(rows: Rows, result: BatchResponse) -> None:
+    failed = {number: row.error for number, row in enumerate(rows.all) if row.error is not None}
+    if failed:
+        number, cause = next(iter(failed.items()))
+        error = InvalidScoresError(
+            f"prompt {number} failed after {rows.all[number].drawn} tokens, and {len(failed)} "
+            f"failed in all (this error's .result has every text): {cause}"
+        )
+        vars(error).update(rows=list(failed), result=result)
+        raise error from cause
 
 
 def _ids(name: str, ids: object) -> list[int]:
@@ -130,18 +165,52 @@ def _check_vocabulary(model: nn.Module, prompts: list[list[int]]) -> None:
         raise ValueError(f"prompts must hold ids below the model's {size}, but hold {highest}")
 
 
-def _samplers(sampler: Sampler | Sequence[Sampler], rows: int) -> list[Sampler]:
-    if not isinstance(sampler, list | tuple):
-        return require_sampler(sampler).split(rows)
-    if len(sampler) != rows:
-        raise ValueError(f"there must be one sampler for each of the {rows} prompts, or just one")
-    return [require_sampler(each) for each in sampler]
+def _for_each_prompt(name: str, lists: Sequence[Ids] | None, count: int) -> list[list[int]]:
+    if lists is None:
+        return [[] for _ in range(count)]
+    checked = [_ids(f"each of {name}", ids) for ids in lists]
+    if len(checked) != count:
+        raise ValueError(f"{name} must be for {count} prompts, but is for {len(checked)}")
+    return checked
 
 
-def _seeds(given: object, rows: int) -> list[int | None]:
-    seeds = np.array(given.tolist() if hasattr(given, "tolist") else given, object)
-    if seeds.shape != (rows,) or None in seeds:
+def _limits(max_tokens: int | Sequence[int], count: int) -> list[int]:
+    limits = np.asarray(max_tokens)
+    if limits.shape not in ((), (count,)):
+        raise ValueError(f"max_tokens must be one number, or one for each of the {count} prompts")
+    return list(np.broadcast_to(limits, count).tolist())
+
+
+def _one_each(name: str, noun: str, given: object, count: int) -> list[int]:
+    """`Sampler.start` checks the values. Objects keep seeds beyond 2^63 exact."""
+    values = np.array(given.tolist() if hasattr(given, "tolist") else given, object)
+    if values.shape != (count,) or None in values:
         raise ValueError(
-            f"seeds must hold one seed for each of the {rows} prompts, but is {seeds.tolist()}"
+            f"{name} must hold one {noun} for each of the {count} prompts, but is {values.tolist()}"
         )
-    return list(seeds)
+    return list(values)
+
+
+def _samplers_and_keys(
+    sampler: Sampler | Sequence[Sampler],
+    seeds: object,
+    stream: int | Sequence[int],
+    by_prompt: bool,
+    count: int,
+) -> tuple[list[Sampler], Sequence[int | None], list[int]]:
+    """Each prompt's sampler, the seed that replaces that sampler's, and its stream."""
+    if isinstance(sampler, list | tuple):
+        if len(sampler) != count:
+            raise ValueError(f"there must be one sampler for each of the {count} prompts, or one")
+        samplers, shares_seed = [require_sampler(each) for each in sampler], False
+    else:
+        one = require_sampler(sampler)
+        if isinstance(one.seed, list):
+            seeds, one = one.seed if seeds is None else seeds, one.replace(seed=None)
+        samplers, shares_seed = one.split(count), seeds is None and not by_prompt
+    row_seeds = [None] * count if seeds is None else _one_each("seeds", "seed", seeds, count)
+    if isinstance(stream, int | np.integer):
+        streams = [int(stream) + (row if shares_seed else 0) for row in range(count)]
+    else:
+        streams = _one_each("stream", "stream", stream, count)
+    return samplers, row_seeds, streams

@@ -27,6 +27,8 @@ def generation_kwargs(
     *,
     prompt: Ids | None = None,
     seed: int | None = None,
+    stream: int = 0,
+    generated: Ids | None = None,
     logits_processors: Iterable[Hook] | None = None,
 ) -> GenerationKwargs:
     """A fresh `sampler=` and `logits_processors=` for one request to mlx-lm.
@@ -37,10 +39,20 @@ def generation_kwargs(
     Args:
         prompt: all of the prompt's token ids. With a draft model or a prompt cache mlx-lm leaves
             some out of the history, which penalties and hooks would miss.
-        seed: replaces the sampler's. With neither, the request takes one from `mx.random`.
+        seed: replaces the sampler's. With neither, the request takes one from `mx.random`, and
+            `kwargs["sampler"].seed` then tells it.
+        stream: which of the seed's independent samples to draw.
+        generated: the ids written so far, to resume. Give mlx-lm the prompt followed by these.
         logits_processors: run before the sampler's chain, on the whole history.
     """
-    return Pair(sampler, prompt, seed=seed, logits_processors=logits_processors).kwargs()
+    return Pair(
+        sampler,
+        prompt,
+        seed=seed,
+        stream=stream,
+        generated=generated,
+        logits_processors=logits_processors,
+    ).kwargs()
 
 
 class Pair:
@@ -52,10 +64,13 @@ class Pair:
         prompt: Ids | None = None,
         *,
         seed: int | None = None,
+        stream: int = 0,
+        generated: Ids | None = None,
         logits_processors: Iterable[Hook] | None = None,
     ) -> None:
         self._sampler = require_sampler(sampler)
-        self.generation = sampler.start(prompt, seed=seed)
+        self.generation = sampler.start(prompt, seed=seed, stream=stream, generated=generated)
+        self._resumed_at = self.generation.position
         self._has_prompt = prompt is not None
         self._follows_text = sampler.needs_history
         self._processors = processors.for_request(logits_processors)
@@ -67,6 +82,11 @@ class Pair:
 
     def __repr__(self) -> str:
         return f"<one request of {self._sampler!r}>"
+
+    @property
+    def seed(self) -> int | None:
+        """The request's seed. An unseeded one has none until its first token."""
+        return self.generation.seed
 
     def kwargs(self) -> GenerationKwargs:
         return {"sampler": self, "logits_processors": processors.EndingInOurs([self.process])}
@@ -97,7 +117,7 @@ class Pair:
                 "the sampler was called without its logits processor: pass both, as "
                 "**generation_kwargs(sampler), and give other processors to generation_kwargs"
             )
-        if ahead := self.generation.position - history.position:
+        if ahead := self.generation.position - self._resumed_at - history.position:
             self.generation.rewind(ahead)
             del self._written[history.position :]
         if self._follows_text and history.position:
@@ -114,15 +134,18 @@ class Pair:
     def _begin(self, tokens: mx.array, scores: mx.array) -> History:
         generation = self.generation
         self._lazy = stays_lazy(generation, scores)
+        generated = generation.tokens
         if self._has_prompt:
-            before = list(generation.prompt)
-            if tokens.size > len(before) or before[len(before) - tokens.size :] != tokens.tolist():
+            before = [*generation.prompt, *generated]
+            if tokens.size > len(before) or not _end_alike(before, tokens):
                 raise ValueError(
-                    f"prompt must be all of the prompt's ids, but its {len(before)} ids do "
-                    f"not end in the {tokens.size} that mlx-lm shows: encode the text once, and "
-                    "give both the same ids"
+                    f"prompt must be all of the prompt's ids, but its {len(before)} ids "
+                    f"{'(with generated) ' if generated else ''}do not end in the {tokens.size} "
+                    "that mlx-lm shows: encode the text once, and give both the same ids"
                 )
             return History(tokens, before)
+        if not _end_alike(generated, tokens):
+            raise ValueError("to resume, give mlx-lm the prompt followed by the generated ids")
         if tokens.size == 1 and (self._follows_text or self._processors):
             warnings.warn(
                 "mlx-lm shows one token of the prompt, as it does with a draft model, so penalties "
@@ -130,8 +153,13 @@ class Pair:
                 stacklevel=3,
             )
         if self._follows_text:
-            self.generation = self._sampler.start(tokens, seed=generation.seed)
-        return History(tokens, ())
+            self.generation = self._sampler.start(
+                tokens[: max(tokens.size - len(generated), 0)],
+                seed=generation.seed,
+                stream=generation.stream,
+                generated=generated or None,
+            )
+        return History(tokens, generated)
 
     def _take_last(self, shown: mx.array, scores: mx.array) -> None:
         """A loop may write a token other than ours, as mlx-vlm does to end a model's thinking."""
@@ -145,6 +173,12 @@ class Pair:
             self._written[-1] = last
         self.generation.rewind(1)
         self.generation.append(last)
+
+
+def _end_alike(ids: list[int], shown: mx.array) -> bool:
+    """Whether the shorter of the two is the end of the longer."""
+    count = min(len(ids), shown.size)
+    return count == 0 or ids[-count:] == shown[-count:].tolist()
 
 
 def require_sampler(sampler: object) -> Sampler:

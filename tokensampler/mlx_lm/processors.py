@@ -7,7 +7,8 @@ import mlx.core as mx
 from tokensampler import Hook
 
 
-def checked(processors: Iterable[Hook] | None) -> list[Hook]:
+def for_request(processors: object) -> list[Hook]:
+    """The list of processors, with a fresh one in place of each that offers one."""
     if processors is None:
         return []
     given = list(processors) if isinstance(processors, Iterable) else None
@@ -16,13 +17,19 @@ def checked(processors: Iterable[Hook] | None) -> list[Hook]:
             "logits_processors must be a list of callables (tokens, scores) -> scores, "
             f"but is {processors!r}"
         )
-    return given
-
-
-def for_request(processors: Iterable[Hook] | None) -> list[Hook]:
-    """The processors, with a fresh one in place of each that offers one."""
-    given = checked(processors)
     return [each.for_request() if hasattr(each, "for_request") else each for each in given]
+
+
+def for_each_prompt(
+    processors: Iterable[Hook] | Iterable[Iterable[Hook]] | None, count: int
+) -> list[list[Hook]]:
+    """From one list for all prompts, or a list of lists."""
+    given = list(processors) if isinstance(processors, Iterable) else processors
+    if not (isinstance(given, list) and given and all(isinstance(p, list | tuple) for p in given)):
+        return [for_request(given) for _ in range(count)]
+    if len(given) != count:
+        raise ValueError(f"logits_processors must be for {count} prompts, but is for {len(given)}")
+    return [for_request(each) for each in given]
 
 
 def run(processors: list[Hook], tokens: mx.array, scores: mx.array) -> mx.array:
