@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import mlx.nn as nn
@@ -14,7 +14,7 @@ from tokensampler import Hook, InvalidScoresError, Sampler
 from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.pair import require_sampler
 from tokensampler.mlx_lm.rows import Rows
-from tokensampler.typing import Ids
+from tokensampler.typing import Constraint, Ids
 
 
 def batch_generate(
@@ -24,9 +24,10 @@ def batch_generate(
     sampler: Sampler | Sequence[Sampler],
     *,
     seeds: Sequence[int] | None = None,
-    stream: int | Sequence[int] = 0,
+    stream: int | Sequence[int] | None = None,
     generated: Sequence[Ids] | None = None,
     by_prompt: bool = False,
+    grammar: Constraint | Sequence[Constraint | None] | None = None,
     max_tokens: int | Sequence[int] = 128,
     logits_processors: Iterable[Hook] | Sequence[Iterable[Hook]] | None = None,
     prompt_caches: Sequence[list[object]] | None = None,
@@ -52,6 +53,7 @@ def batch_generate(
         generated: for each prompt the ids written so far, to resume after them.
         by_prompt: draw by the prompt's ids and by how often the sampler has seen them, and not by
             its place in the batch.
+        grammar: a `tokensampler.grammar.Grammar` for all prompts, or a list with one or None each.
         logits_processors: run before the sampler's chain, for each prompt by itself. A list of
             lists gives each prompt its own, which processors that keep state need.
         all_tokens: the ids that each of `prompt_caches` holds, for penalties and hooks to see.
@@ -68,6 +70,7 @@ def batch_generate(
     limits = _limits(max_tokens, count)
     own = processors.for_each_prompt(logits_processors, count)
     samplers, row_seeds, streams = _samplers_and_keys(sampler, seeds, stream, by_prompt, count)
+    grammars = _grammars(grammar, tokenizer.eos_token_ids, count)
     rows = Rows(tokenizer.eos_token_ids)
     for row, each in enumerate(samplers):
         generation = each.start(
@@ -75,6 +78,7 @@ def batch_generate(
             seed=row_seeds[row],
             stream=streams[row],
             generated=written[row] or None,
+            grammar=grammars[row],
             by_prompt=by_prompt,
         )
         rows.add(generation, own[row], limits[row])
@@ -132,7 +136,7 @@ def _raise_failures(rows: Rows, result: BatchResponse) -> None:
             f"prompt {number} failed after {rows.all[number].drawn} tokens, and {len(failed)} "
             f"failed in all (this error's .result has every text): {cause}"
         )
-        vars(error).update(rows=list(failed), result=result)
+        vars(error).update(rows=tuple(failed), result=result)
         raise error from cause
 
 
@@ -174,6 +178,23 @@ def _for_each_prompt(name: str, lists: Sequence[Ids] | None, count: int) -> list
     return checked
 
 
+def _grammars(
+    given: Constraint | Sequence[Constraint | None] | None, stops: Collection[int], count: int
+) -> Sequence[Constraint | None]:
+    grammars = (
+        given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
+    )
+    if len(grammars) != count:
+        raise ValueError(f"grammar must be for {count} prompts, but is for {len(grammars)}")
+    for grammar in grammars:
+        if unknown := [token for token in getattr(grammar, "end_tokens", ()) if token not in stops]:
+            raise ValueError(
+                f"a grammar ends with token {unknown[0]}, at which mlx-lm would not stop: call "
+                f"tokenizer.add_eos_token({unknown[0]}) first"
+            )
+    return grammars
+
+
 def _limits(max_tokens: int | Sequence[int], count: int) -> list[int]:
     limits = np.asarray(max_tokens)
     if limits.shape not in ((), (count,)):
@@ -194,10 +215,10 @@ def _one_each(name: str, noun: str, given: object, count: int) -> list[int]:
 def _samplers_and_keys(
     sampler: Sampler | Sequence[Sampler],
     seeds: object,
-    stream: int | Sequence[int],
+    stream: int | Sequence[int] | None,
     by_prompt: bool,
     count: int,
-) -> tuple[list[Sampler], Sequence[int | None], list[int]]:
+) -> tuple[list[Sampler], Sequence[int | None], Sequence[int | None]]:
     """Each prompt's sampler, the seed that replaces that sampler's, and its stream."""
     if isinstance(sampler, list | tuple):
         if len(sampler) != count:
@@ -209,8 +230,9 @@ def _samplers_and_keys(
             seeds, one = one.seed if seeds is None else seeds, one.replace(seed=None)
         samplers, shares_seed = one.split(count), seeds is None and not by_prompt
     row_seeds = [None] * count if seeds is None else _one_each("seeds", "seed", seeds, count)
-    if isinstance(stream, int | np.integer):
-        streams = [int(stream) + (row if shares_seed else 0) for row in range(count)]
-    else:
-        streams = _one_each("stream", "stream", stream, count)
-    return samplers, row_seeds, streams
+    if stream is None and by_prompt:
+        return samplers, row_seeds, [None] * count  # the sampler counts
+    if stream is None or isinstance(stream, int | np.integer):
+        first = int(stream or 0)
+        return samplers, row_seeds, [first + (row if shares_seed else 0) for row in range(count)]
+    return samplers, row_seeds, _one_each("stream", "stream", stream, count)

@@ -5,6 +5,7 @@ rounded to the model's dtype and over which one NaN has spread. A logits process
 and the raw scores. So ours keeps them, and the sampler draws from what it kept.
 """
 
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import TypedDict
@@ -14,7 +15,7 @@ import mlx.core as mx
 from tokensampler import Generation, Hook, Sampler
 from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.history import ONE_REQUEST, History
-from tokensampler.typing import Ids
+from tokensampler.typing import Constraint, Ids
 
 
 class GenerationKwargs(TypedDict):
@@ -29,6 +30,7 @@ def generation_kwargs(
     seed: int | None = None,
     stream: int = 0,
     generated: Ids | None = None,
+    grammar: Constraint | None = None,
     logits_processors: Iterable[Hook] | None = None,
 ) -> GenerationKwargs:
     """A fresh `sampler=` and `logits_processors=` for one request to mlx-lm.
@@ -43,6 +45,8 @@ def generation_kwargs(
             `kwargs["sampler"].seed` then tells it.
         stream: which of the seed's independent samples to draw.
         generated: the ids written so far, to resume. Give mlx-lm the prompt followed by these.
+        grammar: a `tokensampler.grammar.Grammar`. `kwargs["sampler"].finished` then tells a
+            complete text from one that max_tokens cut short.
         logits_processors: run before the sampler's chain, on the whole history.
     """
     return Pair(
@@ -51,6 +55,7 @@ def generation_kwargs(
         seed=seed,
         stream=stream,
         generated=generated,
+        grammar=grammar,
         logits_processors=logits_processors,
     ).kwargs()
 
@@ -66,13 +71,20 @@ class Pair:
         seed: int | None = None,
         stream: int = 0,
         generated: Ids | None = None,
+        grammar: Constraint | None = None,
         logits_processors: Iterable[Hook] | None = None,
     ) -> None:
         self._sampler = require_sampler(sampler)
-        self.generation = sampler.start(prompt, seed=seed, stream=stream, generated=generated)
+        self._start = functools.partial(sampler.start, seed=seed, stream=stream, grammar=grammar)
+        self._grammar = grammar
+        # Without the prompt, a grammar cannot yet tell whether the generated ids are thinking.
+        waits = prompt is None and generated is not None
+        self.generation = self._start(
+            prompt, generated=generated, grammar=None if waits else grammar
+        )
         self._resumed_at = self.generation.position
         self._has_prompt = prompt is not None
-        self._follows_text = sampler.needs_history
+        self._follows_text = sampler.needs_history or grammar is not None
         self._processors = processors.for_request(logits_processors)
         self._history: History | None = None
         self._scores: mx.array | None = None  # between the processor's call and the sampler's
@@ -87,6 +99,11 @@ class Pair:
     def seed(self) -> int | None:
         """The request's seed. An unseeded one has none until its first token."""
         return self.generation.seed
+
+    @property
+    def finished(self) -> bool:
+        """Whether the grammar's text is complete."""
+        return self.generation.finished
 
     def kwargs(self) -> GenerationKwargs:
         return {"sampler": self, "logits_processors": processors.EndingInOurs([self.process])}
@@ -122,7 +139,13 @@ class Pair:
             del self._written[history.position :]
         if self._follows_text and history.position:
             self._take_last(history.shown, scores)
-        token = self._drawn = self.draw(scores)
+        if self._grammar is not None and self.generation.finished:
+            # mlx-lm asks past the end, where a ban on repeats could leave nothing to draw.
+            end = self._written[-1] if self._written else self.generation.tokens[-1]
+            self.generation.append(end)
+            token = self._drawn = mx.array([end], mx.uint32)
+        else:
+            token = self._drawn = self.draw(scores)
         if self._follows_text and not self._lazy:
             self._written.append(token.item())
         return token
@@ -133,7 +156,7 @@ class Pair:
 
     def _begin(self, tokens: mx.array, scores: mx.array) -> History:
         generation = self.generation
-        self._lazy = stays_lazy(generation, scores)
+        self._lazy = self._grammar is None and stays_lazy(generation, scores)
         generated = generation.tokens
         if self._has_prompt:
             before = [*generation.prompt, *generated]
@@ -146,19 +169,16 @@ class Pair:
             return History(tokens, before)
         if not _end_alike(generated, tokens):
             raise ValueError("to resume, give mlx-lm the prompt followed by the generated ids")
-        if tokens.size == 1 and (self._follows_text or self._processors):
+        thinks = getattr(self._grammar, "thinking", None)
+        if tokens.size == 1 and (self._sampler.needs_history or self._processors or thinks):
             warnings.warn(
                 "mlx-lm shows one token of the prompt, as it does with a draft model, so penalties "
                 "and hooks may miss the rest: pass generation_kwargs(sampler, prompt=ids)",
                 stacklevel=3,
             )
         if self._follows_text:
-            self.generation = self._sampler.start(
-                tokens[: max(tokens.size - len(generated), 0)],
-                seed=generation.seed,
-                stream=generation.stream,
-                generated=generated or None,
-            )
+            prompt = tokens[: max(tokens.size - len(generated), 0)]
+            self.generation = self._start(prompt, generated=generated or None)
         return History(tokens, generated)
 
     def _take_last(self, shown: mx.array, scores: mx.array) -> None:

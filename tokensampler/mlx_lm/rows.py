@@ -42,7 +42,8 @@ class Rows:
     def process(self, row: Row, tokens: mx.array, scores: mx.array) -> mx.array:
         if row.last is None:
             row.lazy = stays_lazy(row.generation, scores)
-        if row.error or row.drawn >= row.limit or (not row.lazy and self._has_ended(row)):
+        over = row.error is not None or row.drawn >= row.limit
+        if over or (not row.lazy and self._has_ended(row)):
             self._step[row] = None
         else:
             scores = self._step[row] = processors.run(row.processors, tokens, scores)
