@@ -60,6 +60,8 @@ def test_the_grammar_starts_after_the_thinking(thinker, wrap):
         assert after(grammar, [X, EOS], prompt).finished
     assert allowed(grammar.matcher([START, END, START, Y])) == free
     assert allowed(after(grammar, [END], [START])) == [X]
+    states = [after(grammar, [START, Y, END, X][:n]).is_thinking for n in range(5)]
+    assert states == [False, True, True, False, False]
     with pytest.raises(ValueError, match="does not allow"):
         after(grammar, [START, EOS])
 

@@ -7,13 +7,20 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from tokensampler import Explanation, Sampler
 from tokensampler.mlx_lm.pair import Pair
+from tokensampler.typing import Constraint
 
 
 class ExplainingPair(Pair):
     """Draws each token by explaining it. They queue, as mlx-lm draws ahead of what it yields."""
 
-    def __init__(self, sampler: Sampler, prompt: list[int], tokenizer: TokenizerWrapper) -> None:
-        super().__init__(sampler, prompt)
+    def __init__(
+        self,
+        sampler: Sampler,
+        prompt: list[int],
+        grammar: Constraint | None,
+        tokenizer: TokenizerWrapper,
+    ) -> None:
+        super().__init__(sampler, prompt, grammar=grammar)
         self.explanations: deque[Explanation] = deque()
         self._tokenizer = tokenizer
 

@@ -2,82 +2,223 @@
 
 import argparse
 import io
+import json
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from tokensampler import Sampler
+from tokensampler import InvalidScoresError, Sampler, ThinkingBudget
+from tokensampler.cli import sampler_flags
 from tokensampler.cli.errors import CommandError, import_extra, loading
 from tokensampler.extras import model_source
 from tokensampler.terminal import escape_controls
 
 if TYPE_CHECKING:
+    from mlx_lm.generate import GenerationResponse
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+    from tokensampler.grammar import Grammar
+    from tokensampler.mlx_lm.pair import Pair
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", help="a user's message, or the text to continue if there is no chat template")
+    add(
+        "prompt",
+        nargs="?",
+        help="a user's message, or the text to continue if there is no chat template "
+        "(default: standard input)",
+    )
+    add("--system", metavar="TEXT", help="a system message")
     add("--model", default=DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
-    add("--temperature", "--temp", type=float, default=0.7, help="0 is greedy (default: 0.7)")
-    add("--top-k", type=int, help="keep the k best tokens")
-    add("--top-p", type=float, help="keep the fewest best tokens whose probabilities add up to p")
-    add("--min-p", type=float, help="keep tokens at least p times as likely as the best")
-    add("--seed", type=int, help="from 0 to 2^64 - 1 (default: a new one each time)")
-    add("--max-tokens", type=int, default=100, help="the most to write (default: %(default)s)")
+    add(
+        "--defaults",
+        choices=["model"],
+        help="start from the model's generation_config.json (default: a temperature of "
+        f"{sampler_flags.DEFAULT_TEMPERATURE} and nothing else)",
+    )
+    add(
+        "--max-tokens",
+        action=sampler_flags.Noted,
+        type=int,
+        default=100,
+        metavar="N",
+        help="the most to write (default: %(default)s)",
+    )
+    add("--json-schema", metavar="FILE", help="write JSON that is valid under this schema")
+    add("--thinking-budget", type=int, metavar="N", help="end the thinking after N tokens")
     add("--explain", action="store_true", help="show what each stage did for each token")
+    sampler_flags.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    sampler = _sampler(args)
+    keywords = sampler_flags.checked_keywords(args)
+    _check_flags(args)
+    schema = None if args.json_schema is None else _read_schema(args.json_schema)
+    text = _prompt_text(args.prompt)
     mlx_lm = import_extra("mlx_lm", "mlx")
     from tokensampler.cli.explaining import ExplainingPair
     from tokensampler.mlx_lm.pair import Pair
 
     with loading(args.model):
         model, tokenizer = mlx_lm.load(model_source(args.model))
-        prompt = _encode(tokenizer, args.prompt)
-    pair = ExplainingPair(sampler, prompt, tokenizer) if args.explain else Pair(sampler, prompt)
+        prompt = _encode(tokenizer, args.system, text)
+    sampler, max_tokens = _sampler_and_limit(args, keywords, tokenizer)
+    grammar = None if schema is None else _grammar(schema, tokenizer)
+    if args.explain:
+        pair: Pair = ExplainingPair(sampler, prompt, grammar, tokenizer)
+    else:
+        pair = Pair(sampler, prompt, grammar=grammar)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script
 
-    text = ""
-    responses = mlx_lm.stream_generate(model, tokenizer, prompt, args.max_tokens, **pair.kwargs())
-    for response in responses:
-        text += response.text
-        if isinstance(pair, ExplainingPair):
-            print(pair.explanations.popleft(), end="\n\n", flush=True)
-        else:
-            print(escape_controls(response.text), end="", flush=True)
-    print(escape_controls(text) if args.explain else "")
+    last = _write(
+        mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens, **pair.kwargs()), pair, grammar
+    )
+    if grammar is not None and last.finish_reason != "stop":
+        print(f"the JSON is cut short: raise --max-tokens above {max_tokens}", file=sys.stderr)
+        return 1
     return 0
 
 
-def _sampler(args: argparse.Namespace) -> Sampler:
-    """Check the flags before the model is loaded, which can take minutes."""
+def _check_flags(args: argparse.Namespace) -> None:
     if args.max_tokens < 1:
         raise CommandError(f"--max-tokens must be 1 or more, but is {args.max_tokens}")
-    settings = {name: getattr(args, name) for name in _SETTINGS}
-    for name, value in settings.items():
-        try:
-            Sampler(**{name: value})
-        except ValueError as error:
-            raise CommandError(f"--{name.replace('_', '-')}: {error}") from error
+    if (args.thinking_budget or 0) < 0:
+        raise CommandError(f"--thinking-budget must be 0 or more, but is {args.thinking_budget}")
+    if args.defaults and args.order not in (None, "transformers"):
+        raise CommandError("--order cannot go with --defaults model, which has transformers' order")
+    _check_text("--system", args.system or "")
+
+
+def _check_text(name: str, text: str) -> str:
     try:
-        args.prompt.encode()
+        text.encode()
     except UnicodeEncodeError:
-        raise CommandError("the prompt has bytes that are not text in this locale") from None
-    return Sampler(**settings)
+        raise CommandError(f"{name} has bytes that are not text in this locale") from None
+    return text
 
 
-def _encode(tokenizer: "TokenizerWrapper", prompt: str) -> list[int]:
+def _prompt_text(given: str | None) -> str:
+    """The argument, or else standard input less the line ends that close it."""
+    if given in (None, "-") and sys.stdin is not None and not sys.stdin.isatty():
+        try:
+            piped = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")
+        except (OSError, UnicodeDecodeError) as error:
+            raise CommandError(f"cannot read the prompt from standard input ({error})") from None
+        given = piped or given
+    if given is None:
+        raise CommandError("give a prompt, as an argument or on standard input")
+    return _check_text("the prompt", given)
+
+
+def _read_schema(path: str) -> str:
+    import_extra("llguidance", "grammar")
+    from tokensampler.grammar.schema import SIZE_LIMIT, schema_text
+
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return schema_text(file.read(SIZE_LIMIT + 1))
+    except (OSError, TypeError, ValueError) as error:
+        raise CommandError(f"--json-schema: {error}") from error
+
+
+def _grammar(schema: str, tokenizer: "TokenizerWrapper") -> "Grammar":
+    from tokensampler.grammar import Grammar
+
+    try:
+        return Grammar.json_schema(schema, tokenizer, thinking=tokenizer.has_thinking)
+    except (TypeError, ValueError) as error:
+        raise CommandError(f"--json-schema: {error}") from error
+
+
+def _encode(tokenizer: "TokenizerWrapper", system: str | None, prompt: str) -> list[int]:
     if tokenizer.has_chat_template:
-        messages = [{"role": "user", "content": prompt}]
+        roles = {"system": system, "user": prompt}
+        messages = [{"role": r, "content": text} for r, text in roles.items() if text is not None]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    elif system is not None:
+        raise CommandError("--system needs a model with a chat template")
     else:
         ids = tokenizer.encode(prompt)
     if not ids:
         raise CommandError("the prompt is empty, and this model has no token to start from")
     return list(ids)
+
+
+def _sampler_and_limit(
+    args: argparse.Namespace, keywords: dict[str, Any], tokenizer: "TokenizerWrapper"
+) -> tuple[Sampler, int]:
+    limit = args.max_tokens
+    if args.defaults is None:
+        sampler = sampler_flags.plain_sampler(keywords, tokenizer.eos_token_ids)
+    else:
+        saved = sampler_flags.model_settings(_folder(args.model))
+        sampler = sampler_flags.model_sampler(saved, keywords, tokenizer.eos_token_ids)
+        if "max_tokens" not in args.given:
+            limit = saved.get("max_new_tokens", limit)
+        if type(limit) is not int or limit < 1:
+            raise CommandError(f"--defaults model: max_new_tokens must be 1 or more, not {limit!r}")
+    if args.thinking_budget is not None:
+        if not tokenizer.has_thinking:
+            raise CommandError(
+                "--thinking-budget needs a model that thinks, with <think> or the like"
+            )
+        start, end = tokenizer.think_start_tokens, tokenizer.think_end_tokens
+        budget = ThinkingBudget(args.thinking_budget, start=start, end=end)
+        sampler = sampler.replace(stages=[budget, *sampler.stages])
+    return sampler, limit
+
+
+def _folder(model: str) -> Path:
+    """Where a model that has been loaded lies."""
+    from mlx_lm.utils import hf_repo_to_path
+
+    source = Path(model_source(model))
+    return source if source.is_dir() else Path(hf_repo_to_path(model))
+
+
+def _write(
+    responses: Iterable["GenerationResponse"], pair: "Pair", grammar: "Grammar | None"
+) -> "GenerationResponse":
+    """Print the text and then, however it ends, the seed. The result is the last response."""
+    explanations, held, last = getattr(pair, "explanations", None), "", None
+    # Under a schema the thinking goes to standard error, which leaves the output valid JSON.
+    matcher = None if grammar is None else grammar.matcher(pair.generation.prompt)
+    try:
+        for last in responses:
+            thinking = False
+            if matcher is not None:
+                thinking = matcher.is_thinking
+                matcher.append([last.token])
+                thinking |= matcher.is_thinking
+            piece = (
+                escape_controls(last.text) if grammar is None or thinking else _as_json(last.text)
+            )
+            if explanations is not None:
+                print(explanations.popleft(), end="\n\n", flush=True)
+                held += piece
+            else:
+                print(piece, end="", flush=True, file=sys.stderr if thinking else sys.stdout)
+        print(held, flush=True)
+    except InvalidScoresError as error:
+        raise CommandError(str(error)) from error
+    finally:
+        if last is not None:
+            speed = f"{last.generation_tokens} tokens, {last.generation_tps:.1f} tokens a second"
+            print(f"seed {pair.seed}, {speed}", file=sys.stderr)
+    return last
+
+
+def _as_json(piece: str) -> str:
+    """With what a terminal would act on, or cannot show, in the escapes of JSON."""
+    is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+    return "".join(
+        letter
+        if escape_controls(letter) == letter and (is_unicode or letter.isascii())
+        else json.dumps(letter)[1:-1]
+        for letter in piece
+    )

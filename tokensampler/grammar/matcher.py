@@ -66,6 +66,11 @@ class Matcher:
         """Whether the text is complete and its end token written."""
         return self._end is not None
 
+    @property
+    def is_thinking(self) -> bool:
+        """Whether the thinking has started and not yet ended."""
+        return self._answer is None and (self._opened_by_prompt or bool(self._tokens))
+
     def mask(self) -> NDArray[np.int32]:
         """The bitmask of the tokens that may come next. The next call refills it."""
         if self._end is not None:
