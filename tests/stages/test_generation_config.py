@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from tests.hf.models import tiny_model
 from tokensampler.presets import generation_config
 
 load = ts.Sampler.from_generation_config
@@ -86,11 +87,9 @@ def test_settings_that_greedy_would_pass_over_are_pointed_out():
     "setting",
     [
         {"num_beams": 4},
-        {"no_repeat_ngram_size": 3},
-        {"min_new_tokens": 5},
+        {"min_length": 5},
         {"forced_eos_token_id": 0},
         {"watermarking_config": {"bias": 2.0}},
-        {"bad_words_ids": [[1], [2, 3]]},
         {"sequence_bias": [[[2, 3], 1.0]]},
         {"dry_multiplier": 0.8},
         {"temprature": 0.5},
@@ -114,6 +113,9 @@ def test_what_it_cannot_honour_is_named_with_the_way_out(setting):
         {"temperature": "0.7"},
         {"top_p": 0},
         {"bad_words_ids": [1]},
+        {"bad_words_ids": [[]]},
+        {"min_new_tokens": -1},
+        {"begin_suppress_tokens": "1"},
         {"sequence_bias": [1]},
         {"suppress_tokens": 5},
     ],
@@ -122,6 +124,52 @@ def test_what_it_cannot_honour_is_named_with_the_way_out(setting):
 def test_a_bad_value_is_refused_by_name(setting):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(setting))} must"):
         load(CONFIG | setting)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"no_repeat_ngram_size": 2},
+        {"bad_words_ids": [[1], [3], [4, 5], [0, 4, 2], [2, 1]]},
+        {"min_new_tokens": 3, "min_length": 99},
+        {"begin_suppress_tokens": [0, 4], "min_new_tokens": 2, "repetition_penalty": 1.5},
+    ],
+    ids=str,
+)
+def test_bans_that_depend_on_the_text_are_those_of_generate(settings):
+    import torch
+    from transformers import GenerationConfig
+
+    config, model = GenerationConfig(**CONFIG | {"top_k": 50} | settings), tiny_model()
+    sampler, generator = load(config), np.random.default_rng(0)
+    config.min_length = 0  # generate() overwrites it
+    model._prepare_special_tokens(config, device="cpu")
+    theirs = model._get_logits_processor(config, 4, device="cpu")
+    for position in np.arange(200) % 8:
+        tokens, scores = (
+            generator.integers(6, size=(1, 4 + position)),
+            generator.normal(size=(1, 9)),
+        )
+        wanted = theirs(torch.tensor(tokens), torch.tensor(scores, dtype=torch.float32)).softmax(-1)
+        got = sampler.probs(scores, tokens=tokens, position=position)
+        np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def test_the_config_s_end_tokens_go_where_a_stage_needs_them():
+    config = {"do_sample": True, "eos_token_id": 0, "xtc_probability": 1}
+    assert load(config).probs(np.array([3.0, 2.0]))[0] == pytest.approx(0.731, abs=1e-3)
+    assert load(config, end_tokens=[]).probs(np.array([3.0, 2.0]))[0] == 0
+    config = CONFIG | {"min_new_tokens": 5}
+    assert load(config).stages == (ts.MinTokens(5, [1, 2]), *STAGES)
+    assert load(config, min_tokens=2, end_tokens=[7]).stages == (ts.MinTokens(2, [7]), *STAGES)
+    assert load(config, min_tokens=None).stages == STAGES
+    with pytest.raises(ValueError, match="min_new_tokens=5 with no eos_token_id"):
+        load(config, eos_token_id=None)
+
+
+def test_a_bias_as_json_spells_it_and_keys_that_only_look_like_ours():
+    config = CONFIG | {"logit_bias": {"97": -100}, "max_tokens": 5, "max_new_tokens": 5}
+    assert load(config).stages == (ts.LogitBias({97: -100}), *STAGES)
 
 
 def test_the_defaults_of_transformers_are_all_accepted():

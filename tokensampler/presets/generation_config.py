@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import numbers
 import os
 import warnings
 from collections.abc import Mapping
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from tokensampler.presets.keywords import EDIT_KEYWORDS, KEYWORDS, stages_from_keywords
-from tokensampler.stages import Temperature, TopK, Typical
+from tokensampler.stages import MinTokens, Temperature, TopK, Typical
 from tokensampler.stages.base import Stage
-from tokensampler.stages.settings import token_ids
+from tokensampler.stages.settings import LENGTH, token_ids, token_sequence
 
 FILE_NAME = "generation_config.json"
 FILE_LIMIT = 1 << 22  # bytes: enough for any config, and a file of weights is refused unread
@@ -34,15 +35,12 @@ _BEYOND_US: dict[str, Any] = {
     "force_words_ids": [],
     "guidance_scale": 1,
     "watermarking_config": None,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
+    "min_length": 0,  # it counts the prompt
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "forced_decoder_ids": [],
-    "begin_suppress_tokens": [],
     "exponential_decay_length_penalty": None,
     # Not transformers' own, but some configs carry them for other engines.
     "mirostat": 0,
@@ -54,7 +52,13 @@ _BEYOND_US: dict[str, Any] = {
     "tfs_z": 1,
     "top_a": 0,
 }
-_FOLLOWED = (*KEYWORDS, "do_sample", "sequence_bias", "bad_words_ids", "suppress_tokens")
+_FOLLOWED = (
+    *KEYWORDS,
+    *("do_sample", "sequence_bias", "bad_words_ids", "min_new_tokens"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
+# The others are too like harmless keys, such as max_tokens.
+_MISSPELLABLE = sorted({*_FOLLOWED} - {"min_tokens", "min_new_tokens", "end_tokens"})
 # A key that marks each of the files that lie beside a generation config.
 _OTHER_FILES = {
     "model_type": "model",
@@ -91,6 +95,8 @@ def sampling_stages(settings: Mapping[str, Any]) -> list[Stage]:
         return [Temperature(0)]
     keywords = {"top_k": DEFAULT_TOP_K, **settings}
     keywords = {name: keywords.get(name) for name in KEYWORDS if name not in EDIT_KEYWORDS}
+    if keywords["xtc_probability"] is not None:
+        keywords["end_tokens"] = _end_tokens(settings)
     return [
         dataclasses.replace(stage, keep_ties=True) if isinstance(stage, TopK | Typical) else stage
         for stage in stages_from_keywords("transformers", keywords)
@@ -99,12 +105,15 @@ def sampling_stages(settings: Mapping[str, Any]) -> list[Stage]:
 
 def stages_from_config(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Stage]:
     """The whole chain. An override of None turns a setting off, as it does in generate()."""
-    if unknown := [name for name in overrides if name not in (*_FOLLOWED, *_BEYOND_US, *saved)]:
+    known = (*_FOLLOWED, *_BEYOND_US, *saved, "eos_token_id")
+    if unknown := [name for name in overrides if name not in known]:
         raise TypeError(
             f"from_generation_config has no setting {', '.join(unknown)}: it takes those of a "
             "generation config, and the keywords of Sampler but for order and stages"
         )
     settings = {**saved, **overrides}
+    if "min_tokens" in overrides or "min_new_tokens" in overrides:  # two names for one setting
+        settings |= {name: overrides.get(name) for name in ("min_tokens", "min_new_tokens")}
     if problems := _not_honoured(settings):
         raise ValueError(
             f"a Sampler cannot honour {'; '.join(problems.values())}. To go on without, pass "
@@ -149,10 +158,15 @@ def _not_honoured(settings: Mapping[str, Any]) -> dict[str, str]:
     for name, value in settings.items():
         if value is None:
             continue
+        if name == "min_length" and _min_tokens(settings) is not None:
+            continue  # as in generate(), min_new_tokens takes its place
         if name in _BEYOND_US:
             if value != _BEYOND_US[name]:
                 problems[name] = f"{name}={value!r:.60}"
-        elif name in ("sequence_bias", "bad_words_ids"):
+        elif name in ("min_new_tokens", "min_tokens"):
+            if LENGTH.check(name, value) and not _end_tokens(settings):
+                problems[name] = f"{name}={value!r:.60} with no eos_token_id or end_tokens"
+        elif name == "sequence_bias":
             if any(len(ids) != 1 for ids, _ in _sequences(name, value)):
                 problems[name] = f"{name} with a sequence that is not one token"
         elif name not in _FOLLOWED and (meant := _misspelling_of(str(name))):
@@ -165,11 +179,17 @@ def _not_honoured(settings: Mapping[str, Any]) -> dict[str, str]:
 def _misspelling_of(name: str) -> str | None:
     if name == "temp":  # as mlx-lm and llama.cpp call it
         return "temperature"
-    return next(iter(difflib.get_close_matches(name.lower(), _FOLLOWED, 1, cutoff=0.8)), None)
+    return next(iter(difflib.get_close_matches(name.lower(), _MISSPELLABLE, 1, cutoff=0.8)), None)
 
 
 def _switched_off(name: str) -> str:
     return f"{name}=None" if name.isidentifier() else f"**{{{name!r}: None}}"
+
+
+def unused_if_greedy(settings: Mapping[str, Any]) -> list[str]:
+    """The settings that ask for sampling."""
+    names = [n for n in KEYWORDS if n not in EDIT_KEYWORDS and settings.get(n) is not None]
+    return [] if settings.get("temperature") == 0 else names
 
 
 def _point_out_unused(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -177,8 +197,7 @@ def _point_out_unused(settings: Mapping[str, Any], overrides: Mapping[str, Any])
     if "do_sample" in overrides:
         return
     for given, refuse in (overrides, True), (settings, False):
-        names = [n for n in KEYWORDS if n not in EDIT_KEYWORDS and given.get(n) is not None]
-        if not names or given.get("temperature") == 0:
+        if not (names := unused_if_greedy(given)):
             continue
         problem = (
             f"without do_sample the config is greedy, so {', '.join(names)} would do nothing: "
@@ -191,15 +210,29 @@ def _point_out_unused(settings: Mapping[str, Any], overrides: Mapping[str, Any])
 
 
 def _sequences(name: str, value: Any) -> list[tuple[tuple[int, ...], Any]]:
-    """The entries of sequence_bias or bad_words_ids as (token ids, bias)."""
+    """The entries of sequence_bias, or of a list of sequences, as (token ids, bias)."""
     try:
-        if name == "bad_words_ids":
-            return [(token_ids(name, ids), None) for ids in value]
+        if name != "sequence_bias":
+            return [(token_sequence(name, token_ids(name, ids)), None) for ids in value]
         pairs = value.items() if isinstance(value, Mapping) else value
         return [(token_ids(name, ids), bias) for ids, bias in pairs]
     except (TypeError, ValueError) as error:
-        form = "[[id, ...], ...]" if name == "bad_words_ids" else "[[[id, ...], bias], ...]"
+        form = "[[[id, ...], bias], ...]" if name == "sequence_bias" else "[[id, ...], ...]"
         raise ValueError(f"{name} must have the form {form}, but is {value!r:.60}") from error
+
+
+def _end_tokens(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    for name in "end_tokens", "eos_token_id":
+        if (ids := settings.get(name)) is not None:
+            return token_ids(name, [ids] if isinstance(ids, numbers.Integral) else ids)
+    return ()
+
+
+def _min_tokens(settings: Mapping[str, Any]) -> Any:
+    ours, theirs = settings.get("min_tokens"), settings.get("min_new_tokens")
+    if ours is not None and theirs is not None and ours != theirs:
+        raise ValueError(f"min_tokens={ours!r} and min_new_tokens={theirs!r} must not differ")
+    return theirs if ours is None else ours
 
 
 def _edit_stages(settings: Mapping[str, Any]) -> list[Stage]:
@@ -209,13 +242,23 @@ def _edit_stages(settings: Mapping[str, Any]) -> list[Stage]:
     def ids(name: str) -> tuple[int, ...]:
         return () if settings.get(name) is None else token_ids(name, settings[name])
 
-    ends = settings.get("eos_token_id")
-    ends = ends if isinstance(ends, list | tuple) else [ends]
-    bad_words = [token for (token,), _ in entries("bad_words_ids") if token not in ends]
     keywords = {name: settings.get(name) for name in EDIT_KEYWORDS}
-    keywords["banned_tokens"] = [*ids("banned_tokens"), *ids("suppress_tokens"), *bad_words] or None
+    if (fewest := _min_tokens(settings)) is not None:
+        keywords |= {"min_tokens": fewest, "end_tokens": _end_tokens(settings)}
+
+    ends = settings.get("eos_token_id")  # generate() never bans one as a bad word
+    ends = ends if isinstance(ends, list | tuple) else [ends]
+    bad_words = [words for words, _ in entries("bad_words_ids")]
+    single = [words[0] for words in bad_words if len(words) == 1 and words[0] not in ends]
+    longer = [words for words in bad_words if len(words) > 1]
+    keywords["banned_tokens"] = [*ids("banned_tokens"), *ids("suppress_tokens"), *single] or None
+    own = [words for words, _ in entries("banned_sequences")]
+    keywords["banned_sequences"] = [*own, *longer] or None
+
     bias = {token: amount for (token,), amount in entries("sequence_bias")}
+    first = ids("begin_suppress_tokens")
     return [
         *stages_from_keywords("transformers", {"logit_bias": bias or None}),
         *stages_from_keywords("transformers", keywords),
+        *([MinTokens(1, first)] if first else []),
     ]
