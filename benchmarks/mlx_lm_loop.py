@@ -37,7 +37,7 @@ def main(options: Options) -> None:
     report.table(header, (_calls(options, rows) for rows in models.values()))
     report.paragraph(
         "Median microseconds a token inside mlx-lm's `generate_step`, with a model that only hands "
-        "over those rows: the processors' and the sampler's calls, each from ready scores to a "
+        "over those rows: the processors' and the sampler's calls, each from ready arrays to a "
         "ready result, and then the whole step. The rest of a step is mostly the log-softmax that "
         "mlx-lm computes for any sampler. MLX's CPU back end says nothing of its speed on a GPU."
     )
@@ -66,19 +66,14 @@ def _calls(options: Options, rows: np.ndarray) -> list[str]:
 def _pair(feed: Feed, tokens: list[int]) -> Contestant:
     kwargs = generation_kwargs(ts.Sampler(stages=PENALISED, seed=1))
     (process,), sample = kwargs["logits_processors"], kwargs["sampler"]
-    shown, drawn = mx.array(tokens), None
-
-    def call(scores: mx.array) -> None:
-        nonlocal drawn
-        drawn = sample(process(shown, scores))
-
-    load = from_mlx(feed, call)
+    shown: list[mx.array] = []
+    drawn: list[mx.array] = []
+    load = from_mlx(feed, lambda scores: drawn.append(sample(process(shown[0], scores))))
 
     def prepare(index: int) -> Callable[[], object]:
-        nonlocal shown
-        if drawn is not None:
-            shown = mx.concatenate([shown, drawn.astype(shown.dtype)])
-            mx.eval(shown)
+        if drawn:
+            tokens.append(drawn.pop().item())
+        shown[:] = [mx.array(tokens)]
         return load(index)
 
     return prepare
@@ -99,14 +94,14 @@ class Replay:
 
 
 class Stopwatch:
-    """Adds up the time of the calls that it wraps, each from ready scores to a ready result."""
+    """Adds up the time of the calls that it wraps, each from ready arrays to a ready result."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
 
     def wrap(self, call: Callable[..., mx.array]) -> Callable[..., mx.array]:
         def timed(*arrays: mx.array) -> mx.array:
-            mx.eval(arrays[-1])
+            mx.eval(arrays)
             start = time.perf_counter()
             result = call(*arrays)
             mx.eval(result)

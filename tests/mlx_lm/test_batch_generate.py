@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from tests.emulator import metal_device
 from tests.mlx_lm.loops import CHAINS, LENGTH, PROMPT, expected
 from tests.support.tiny_models import EOS, tiny_llama
 from tokensampler.mlx_lm import batch_generate
@@ -104,6 +105,19 @@ def test_each_prompt_has_its_own_processors_and_a_finished_one_is_not_drawn(lm, 
     )
     assert result.token_ids == [[1], [2, 3, 4], [5, 6, 7, 8]]
     assert result.finish_reasons == ["stop", "length", "stop"]
+
+
+def test_on_a_gpu_the_tokens_are_the_same_and_a_finished_row_does_not_raise(lm):
+    def run():
+        own = [[spelling([1, EOS])], [], []]
+        return batch(lm, PROMPTS[:3], samplers, 4, logits_processors=own)
+
+    chains = [{"on_invalid": "raise"}, {"repetition_penalty": 3}, {"top_k": 5}]
+    samplers = [ts.Sampler(**chain, seed=1) for chain in chains]
+    wanted = run()
+    with metal_device():
+        assert samplers[0].backend_for(mx.zeros((1, 257))).name == "metal"
+        assert run() == wanted
 
 
 def test_a_prompt_that_fails_is_named_and_the_others_finish(lm):

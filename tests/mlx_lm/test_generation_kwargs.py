@@ -8,8 +8,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler as stock_sampler
 
 import tokensampler as ts
+from tests.emulator import metal_device
 from tests.mlx_lm.loops import CHAINS, LENGTH, PROMPT, expected, responses, streamed, text_of
 from tests.support.tiny_models import EOS, VOCAB_SIZE, tiny_llama
+from tokensampler.arrays.tracing import is_scheduled
 from tokensampler.mlx_lm import generation_kwargs
 
 
@@ -183,23 +185,21 @@ def test_a_pair_made_in_one_thread_runs_in_another(lm):
     assert got == expected(lm[0], sampler)
 
 
-def test_the_pair_reads_no_token_back(lm, draft, monkeypatch):
-    """On a Mac, reading one would stall the GPU. A traced array cannot be read."""
-    kwargs = generation_kwargs(ts.Sampler(repetition_penalty=2, seed=1), prompt=PROMPT)
-    (process,), seen = kwargs["logits_processors"], []
-
-    def lazy_draw(self, scores, *, position, tokens, **_):
-        seen.append((position, tokens.size))
-        return ts.Draw(scores.argmax(-1), None)
-
-    def step(output):
-        return kwargs["sampler"](process(mx.concatenate([last, output]), scores))
-
-    monkeypatch.setattr(ts.Sampler, "draw", lazy_draw)
-    last, scores = mx.array(PROMPT[-1:]), mx.zeros((1, 9))
-    step(mx.array([], mx.int32))
-    mx.compile(lambda ids: [step(ids[:n]) for n in (1, 2, 0, 1, 2, 3, 2)])(mx.arange(3))
-    assert seen == [(n, len(PROMPT) + n) for n in (0, 1, 2, 0, 1, 2, 3, 2)]
+def test_on_a_gpu_the_pair_reads_no_token_back():
+    """Reading one would stall the GPU."""
+    last, scores, lengths = mx.array(PROMPT[-1:]), mx.zeros((1, 9)), (0, 1, 2, 0, 1, 2, 3, 2)
+    sampler, output = ts.Sampler(presence_penalty=99, seed=1), mx.arange(3) * 1
+    with metal_device():
+        kwargs = generation_kwargs(sampler, prompt=PROMPT)
+        (process,), sample = kwargs["logits_processors"], kwargs["sampler"]
+        got = [
+            sample(process(mx.concat([last, output[:n]]) if n else last, scores)) for n in lengths
+        ]
+        assert not any(map(is_scheduled, [output, *got]))
+        got = mx.concat(got).tolist()
+    texts = [[*PROMPT, *range(n)] for n in lengths]
+    draws = [sampler.draw(scores, position=len(t) - len(PROMPT), tokens=t) for t in texts]
+    assert got == [draw.token.item() for draw in draws]
 
 
 def test_the_history_is_what_the_loop_wrote_even_if_that_is_not_what_was_drawn():

@@ -72,16 +72,16 @@ def batch_generate(
     samplers, row_seeds, streams = _samplers_and_keys(sampler, seeds, stream, by_prompt, count)
     grammars = _grammars(grammar, tokenizer.eos_token_ids, count)
     rows = Rows(tokenizer.eos_token_ids)
-    for row, each in enumerate(samplers):
+    for i, each in enumerate(samplers):
         generation = each.start(
-            cached[row] + ids[row],
-            seed=row_seeds[row],
-            stream=streams[row],
-            generated=written[row] or None,
-            grammar=grammars[row],
+            cached[i] + ids[i],
+            seed=row_seeds[i],
+            stream=streams[i],
+            generated=written[i] or None,
+            grammar=grammars[i],
             by_prompt=by_prompt,
         )
-        rows.add(generation, own[row], limits[row])
+        rows.add(generation, own[i], limits[i])
 
     stops = [[token] for token in tokenizer.eos_token_ids]
     generator = BatchGenerator(model, stop_tokens=stops, **kwargs)

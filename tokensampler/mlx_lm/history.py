@@ -28,15 +28,18 @@ class History:
         self._starts = 1  # how many calls were at position 0
         self._one_at_a_time = False
 
-    def see(self, tokens: mx.array, drawn: mx.array) -> None:
-        """Move to the position that follows these ids [n]. `drawn` is the last call's token."""
-        if self._one_at_a_time or (self.position == 0 and self._shows_only(tokens, drawn)):
-            self._one_at_a_time = True
-            tokens = mx.concatenate([self.shown, tokens])
-        position = tokens.size - self._first_size
-        if position != self.position + 1:
-            self._check_rewind(tokens, position)
+    def see(self, tokens: mx.array, drawn: mx.array) -> bool:
+        """Move past these ids [n], and tell if they rewind. `drawn` is the last call's token."""
+        position = expected = self.position + 1
+        if tokens.size != self._first_size + expected:
+            if self._one_at_a_time or (self.position == 0 and self._shows_only(tokens, drawn)):
+                self._one_at_a_time = True
+                tokens = mx.concatenate([self.shown, tokens])
+            else:
+                position = tokens.size - self._first_size
+                self._check_rewind(tokens, position)
         self.position, self.shown = position, tokens
+        return position != expected
 
     def whole(self) -> mx.array:
         """The prompt and the output so far."""

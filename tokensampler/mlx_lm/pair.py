@@ -90,7 +90,7 @@ class Pair:
         self._scores: mx.array | None = None  # between the processor's call and the sampler's
         self._drawn: mx.array | None = None
         self._lazy = False
-        self._written: list[int] = []  # kept if the text is followed on the CPU
+        self._written: list[int] = []  # the output, if the text is followed on the CPU
 
     def __repr__(self) -> str:
         return f"<one request of {self._sampler!r}>"
@@ -117,8 +117,10 @@ class Pair:
             raise ValueError(f"tokens must have shape [n], but have {tokens.shape}: {ONE_REQUEST}")
         if self._history is None:
             self._history = self._begin(tokens, scores)
-        else:
-            self._history.see(tokens, self._drawn)
+        elif self._history.see(tokens, self._drawn):
+            kept = self._history.position
+            self.generation.rewind(self.generation.position - self._resumed_at - kept)
+            del self._written[kept:]
         if self._processors:
             scores = processors.run(self._processors, self._history.whole(), scores)
         self._scores = scores
@@ -134,11 +136,14 @@ class Pair:
                 "the sampler was called without its logits processor: pass both, as "
                 "**generation_kwargs(sampler), and give other processors to generation_kwargs"
             )
-        if ahead := self.generation.position - self._resumed_at - history.position:
-            self.generation.rewind(ahead)
-            del self._written[history.position :]
-        if self._follows_text and history.position:
-            self._take_last(history.shown, scores)
+        # A loop may write a token other than ours, as mlx-vlm does to end a model's thinking.
+        if self._written:
+            mx.eval(history.shown, scores)  # one wait for both
+            if (last := memoryview(history.shown)[-1]) != self._written[-1]:
+                self._written[-1] = last
+                self._replace_last(last)
+        elif self._follows_text and history.position:
+            self._replace_last(history.shown[-1:])  # comparing them would wait for the GPU
         if self._grammar is not None and self.generation.finished:
             # mlx-lm asks past the end, where a ban on repeats could leave nothing to draw.
             end = self._written[-1] if self._written else self.generation.tokens[-1]
@@ -181,18 +186,9 @@ class Pair:
             self.generation = self._start(prompt, generated=generated or None)
         return History(tokens, generated)
 
-    def _take_last(self, shown: mx.array, scores: mx.array) -> None:
-        """A loop may write a token other than ours, as mlx-vlm does to end a model's thinking."""
-        if self._lazy:
-            last = shown[-1:]
-        else:
-            mx.eval(shown, scores)  # one wait for both
-            last = memoryview(shown)[-1]
-            if last == self._written[-1]:
-                return
-            self._written[-1] = last
+    def _replace_last(self, token: int | mx.array) -> None:
         self.generation.rewind(1)
-        self.generation.append(last)
+        self.generation.append(token)
 
 
 def _end_alike(ids: list[int], shown: mx.array) -> bool:
