@@ -85,8 +85,10 @@ class Decoding:
         self._start = loop.prompt.shape[1]
         self.last: list[int] = []
         self._ended: set[int] = set()
-        self._next = 0
+        self._ends, self._next = frozenset(loop.ends), 0
         self._text: list[int] = []  # with drafts, all the tokens of the one row
+        self._is_short = loop.argmax_only and loop.prompt.is_cpu
+        self._one_hot = np.zeros((1, 1), np.float32)  # the widest so far, which one row uses again
         self._steps: BatchSteps | RowSteps
         if batch.sampler and (loop.free or loop.record or has_hooks(batch.sampler)):
             self._steps = BatchSteps(batch.sampler, batch, _padding(loop.prompt, loop.mask))
@@ -99,8 +101,11 @@ class Decoding:
         if loop.drafts:
             if self._is_thrown_away(ids):
                 return scores
+        elif loop.argmax_only:  # so it wrote what was drawn
+            if not self._ends.isdisjoint(self.last):
+                self._follow(self.last)
         elif position == self._next and position and not loop.free:
-            self._follow(ids)
+            self._follow(ids[:, -1].tolist())
         tokens, probs = self._steps.draw(ids, scores, position, loop.record)
         for row in self._ended if self.last else ():
             tokens[row] = self.last[row]  # for a loop that has no padding to write there
@@ -109,8 +114,8 @@ class Decoding:
             self._text[position:] = tokens
         if probs is not None:
             self.logprobs[position] = self._logarithms(probs).to(scores.device)
-        if loop.argmax_only and scores.is_cpu:
-            return _as_far_as(tokens)
+        if self._is_short:
+            return self._as_far_as(tokens)
         column = _column(tokens, scores)
         if loop.rated:
             return _on_top(tokens, scores.softmax(dim=1).gather(1, column)[:, 0], scores)
@@ -142,17 +147,25 @@ class Decoding:
         end token. Nothing need be drawn after either."""
         written: list[int] = ids[0, self._start :].tolist()
         wrong = not self.loop.free and written != self._text[: len(written)]
-        return wrong or not set(self.loop.ends).isdisjoint(written)
+        return wrong or not self._ends.isdisjoint(written)
 
-    def _follow(self, ids: torch.Tensor) -> None:
-        """Learn what became of the last step's tokens."""
-        loop = self.loop
-        written = self.last if loop.argmax_only else ids[:, -1].tolist()
+    def _follow(self, written: list[int]) -> None:
+        """Take note of the tokens that the loop wrote at the last step."""
         for row, (token, drawn) in enumerate(zip(written, self.last, strict=True)):
-            if token in loop.ends or drawn != token == loop.pad:
+            if token in self._ends or drawn != token == self.loop.pad:
                 self.end([row])
             elif token != drawn and row not in self._ended:
                 self._steps.correct(row, token)
+
+    def _as_far_as(self, tokens: list[int]) -> torch.Tensor:
+        """Scores that end at the highest token drawn. On a CPU, filling a whole row and finding its
+        argmax costs more than the draw."""
+        width = max(tokens) + 1
+        if len(tokens) == 1 and width <= self._one_hot.size:
+            return torch.from_numpy(self._one_hot[:, -width:])
+        self._one_hot = np.full((len(tokens), width), -np.inf, np.float32)
+        self._one_hot[range(len(tokens)), tokens] = 0
+        return torch.from_numpy(self._one_hot)
 
     def _logarithms(self, probs: NDArray[np.float64]) -> torch.Tensor:
         with np.errstate(divide="ignore"):
@@ -184,15 +197,6 @@ def _sources(loop: Loop, rows: int) -> list[list[int]] | None:
     if mask is not None:
         mask = mask[:: max(len(mask) // len(source), 1)]  # it may have been repeated already
     return [ids for ids in _unpadded(source, mask) for _ in range(rows // len(source))]
-
-
-def _as_far_as(tokens: list[int]) -> torch.Tensor:
-    """Scores that end at the highest token drawn. On a CPU, filling a whole row and finding its
-    argmax costs more than the draw."""
-    scores = np.full((len(tokens), max(tokens) + 1), -np.inf, np.float32)
-    for row, token in enumerate(tokens):
-        scores[row, token] = 0
-    return torch.from_numpy(scores)
 
 
 def _column(tokens: list[int], like: torch.Tensor) -> torch.Tensor:

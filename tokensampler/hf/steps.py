@@ -1,6 +1,6 @@
 """The two ways to draw the tokens of a batch: a Generation for each row, or all rows as one."""
 
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,9 +14,8 @@ from tokensampler.typing import Array
 _IDLE = ts.Sampler(temperature=0, seed=0, on_invalid="ignore")
 
 
-class Drawn(NamedTuple):
-    tokens: list[int]
-    probs: NDArray[np.float64] | None  # [rows, V], if asked for
+# Each row's token, and the probabilities [rows, V] if they were asked for.
+Drawn: TypeAlias = tuple[list[int], NDArray[np.float64] | None]
 
 
 class RowSteps:
@@ -33,11 +32,11 @@ class RowSteps:
         if probs:
             draws = [g.draw(scores[row, None], probs=True) for row, g in enumerate(generations)]
             tokens = [int(draw.token) for draw in draws]
-            drawn = Drawn(tokens, np.concatenate([np.asarray(draw.probs) for draw in draws]))
+            drawn: Drawn = tokens, np.concatenate([np.asarray(draw.probs) for draw in draws])
         elif len(generations) == 1:
-            drawn = Drawn(generations[0].step(scores).tolist(), None)
+            drawn = generations[0].step(scores).tolist(), None
         else:
-            drawn = Drawn(ts.step(generations, scores).tolist(), None)
+            drawn = ts.step(generations, scores).tolist(), None
         self._position += 1
         return drawn
 
@@ -97,7 +96,7 @@ class BatchSteps:
         if self._ended:
             self._report_faults(draw.status)
         tokens = draw.token.reshape(-1).tolist()
-        return Drawn(tokens, None if draw.probs is None else draw.probs.reshape(scores.shape))
+        return tokens, None if draw.probs is None else draw.probs.reshape(scores.shape)
 
     def correct(self, row: int, token: int) -> None:
         """There is nothing to correct, since each step reads the ids."""
