@@ -368,3 +368,26 @@ def test_inputs_that_are_not_tensors(model, tokenizer):
     for inputs in "text", [1, 2], tokenizer("text"):
         with pytest.raises(TypeError, match="return_tensors='pt'"):
             hf.generate(model, ts.Sampler(), inputs)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_a_sampler_took_from_the_config_is_applied_once(model, encode, monkeypatch):
+    edits = {"no_repeat_ngram_size": 2, "bad_words_ids": [[97, 98], [99], [256]]}
+    edits |= {"min_new_tokens": 3, "begin_suppress_tokens": [100]}
+    model.generation_config.update(eos_token_id=256, sequence_bias=[[[256], 50.0]], **edits)
+    sampler = ts.Sampler.from_generation_config(model.generation_config)
+    stock = model.generate(**encode("a"), max_new_tokens=STEPS)
+    assert stock.shape == (1, 5)
+
+    seen, call = set(), transformers.LogitsProcessorList.__call__
+
+    def note_and_call(processors, *arguments):
+        seen.update(type(each).__module__.partition(".")[0] for each in processors)
+        return call(processors, *arguments)
+
+    monkeypatch.setattr(transformers.LogitsProcessorList, "__call__", note_and_call)
+    assert torch.equal(hf.generate(model, sampler, **encode("a"), max_new_tokens=STEPS), stock)
+    assert seen == {"tokensampler"}
+    with pytest.warns(UserWarning, match=f"both apply sequence_bias and {' and '.join(edits)}"):
+        processors = [hf.SamplerLogitsProcessor(sampler)]
+        model.generate(**encode("a"), logits_processor=processors, max_new_tokens=STEPS)

@@ -21,7 +21,7 @@ from transformers import (
 from tokensampler.hf.decoding import Decoding, Loop, Windows
 from tokensampler.hf.drafts import DRAFT_SETTINGS, asks_what_is_forbidden, share_ids, without_stops
 from tokensampler.hf.histories import Trail, starts_with
-from tokensampler.hf.requests import Requests
+from tokensampler.hf.requests import Requests, end_tokens
 from tokensampler.hf.settings import Arguments, id_list
 
 Criterion: TypeAlias = Callable[..., torch.Tensor]
@@ -35,7 +35,8 @@ class Details:
 
     Attributes:
         seed: the one that it was given, or took.
-        finished: whether it ends in an end token, and so was not cut short.
+        finished: whether it ends in an end token, and so was not cut short. With a grammar, the
+            text is then a whole one of that grammar.
     """
 
     seed: int
@@ -71,6 +72,7 @@ class Call:
         )
         self._drafter: PreTrainedModel | None = None  # the model that is drafting right now
         self._trail: Trail | None = None
+        self._fewest = self._take_over_for_grammars() if requests.has_grammar else 0
         self._ends = _known_ends(arguments, self._stock)
         self._clips: list[bool] | None = None
         self.windows: Windows | None = None
@@ -104,6 +106,15 @@ class Call:
             return criterion
         return _Watched(criterion, self)
 
+    def grammar_has_ended(self, input_ids: torch.Tensor, scores: object) -> torch.Tensor:
+        """A stopping criterion: each grammar has its own end tokens, which the model may lack."""
+        assert self.windows is not None
+        decoding = self.windows.decoding
+        pairs = zip(input_ids[:, -1].tolist(), decoding.rows, strict=True)
+        ended = [token in end_tokens(row.grammar) for token, row in pairs]
+        decoding.end(index for index, flag in enumerate(ended) if flag)
+        return torch.tensor(ended, device=input_ids.device)
+
     def follow_windows(self) -> None:
         """Whisper reports each clip's progress before each window, and drops finished ones."""
         users = self._arguments["monitor_progress"]
@@ -122,8 +133,22 @@ class Call:
             sequences: torch.Tensor = getattr(output, "sequences", output)
             last = dict(enumerate(sequences[:, -1].tolist()))
         ends = self._ends or self._arguments.ends
-        rows = enumerate(self.windows.batch.rows)
-        return [Details(row.seed, row.stream, last.get(index) in ends) for index, row in rows]
+        return [
+            Details(row.seed, row.stream, last.get(index) in (end_tokens(row.grammar) or ends))
+            for index, row in enumerate(self.windows.batch.rows)
+        ]
+
+    def _take_over_for_grammars(self) -> int:
+        """Gives min_new_tokens. transformers would mask the end even where nothing else is left."""
+        arguments, given = self._arguments, self._arguments.given
+        if self._drafts:  # there is one row, and only eos_token_id keeps drafts from running on
+            own = end_tokens(self._requests.grammars(1, 1)[0])
+            if not set(own) <= set(arguments.ends):
+                given["eos_token_id"] = [*arguments.ends, *own]
+        fewest: int = arguments["min_new_tokens"] or 0
+        if fewest:
+            given["min_new_tokens"] = None
+        return fewest
 
     def _vetted(self, ids: torch.Tensor, scores: torch.Tensor, tried: torch.Tensor) -> torch.Tensor:
         return scores if self._stops is None else without_stops(self._stops, ids, scores, tried)
@@ -164,6 +189,7 @@ class Call:
             argmax_only=self._stock and not (record or self._drafts or arguments["do_sample"]),
             rated=self._clips is not None and arguments["logprob_threshold"] is not None,
             ends=self._ends,
+            fewest=self._fewest,
             pad=arguments.pad,
             source=source,
             source_mask=arguments["attention_mask"],

@@ -28,6 +28,7 @@ class Loop:
     argmax_only: bool = False  # all that it does with our scores is take their argmax
     rated: bool = False  # it reads the model's log-probability of each token from our scores
     ends: tuple[int, ...] = ()  # the tokens that are known to end a row
+    fewest: int = 0  # its min_new_tokens, if that is left to the sampler
     pad: int | None = None  # what it writes in a row that has ended
     source: torch.Tensor | None = None  # what an encoder read, for each prompt or each row
     source_mask: torch.Tensor | None = None
@@ -80,7 +81,7 @@ class Decoding:
     """
 
     def __init__(self, batch: Batch, loop: Loop) -> None:
-        self.loop = loop
+        self.loop, self.rows = loop, batch.rows
         self.logprobs: dict[int, torch.Tensor] = {}
         self._start = loop.prompt.shape[1]
         self.last: list[int] = []
@@ -93,7 +94,7 @@ class Decoding:
         if batch.sampler and (loop.free or loop.record or has_hooks(batch.sampler)):
             self._steps = BatchSteps(batch.sampler, batch, _padding(loop.prompt, loop.mask))
         else:
-            self._steps = RowSteps(batch)
+            self._steps = RowSteps(batch, loop.fewest, loop.ends)
 
     def choose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """0 at the token drawn, and -inf elsewhere."""

@@ -14,8 +14,11 @@ def share_ids(assistant: PreTrainedModel, model: PreTrainedModel) -> bool:
 
 
 def asks_what_is_forbidden(scores: torch.Tensor) -> bool:
-    """Prompt lookup sends ones to see which tokens come back masked. A draw would mask all."""
-    return bool((scores == 1).all())
+    """Prompt lookup sends ones to see which tokens come back masked. A draw would mask all.
+
+    Earlier processors may have changed some of the ones.
+    """
+    return bool(2 * (scores == 1).sum() > scores.numel())
 
 
 def without_stops(

@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from tokensampler import BannedTokens, LogitBias, RepetitionPenalty, Sampler
+from tokensampler import (
+    BannedSequences,
+    BannedTokens,
+    LogitBias,
+    MinTokens,
+    NoRepeatNGram,
+    RepetitionPenalty,
+    Sampler,
+)
 
 # Each has the value that turns it off. Forced first and last tokens are a model's format, and no
 # matter of taste, so they are not here.
@@ -30,6 +38,21 @@ def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
         single = {ids[0]: amount for ids, amount in pairs if len(ids) == 1}
         if len(single) == len(pairs) and LogitBias(single) in sampler.stages:
             names.append("sequence_bias")
+    if config.no_repeat_ngram_size and any(isinstance(s, NoRepeatNGram) for s in sampler.stages):
+        names.append("no_repeat_ngram_size")
+    sequences = {
+        tuple(ids) for s in sampler.stages if isinstance(s, BannedSequences) for ids in s.sequences
+    }
+    words = set(_bad_words(config)) - {(token,) for token in _banned_tokens(sampler)}
+    if words and words <= sequences:
+        names.append("bad_words_ids")
+    held_back = [set(stage.end_tokens) for stage in sampler.stages if isinstance(stage, MinTokens)]
+    if config.min_new_tokens and _ends(config) in held_back:
+        names.append("min_new_tokens")
+    # After a forced first token, transformers suppresses these at the second, as no stage does.
+    first = None if config.forced_bos_token_id is not None else config.begin_suppress_tokens
+    if first and any(tokens.issuperset(first) for tokens in held_back):
+        names.append("begin_suppress_tokens")
     return names
 
 
@@ -64,6 +87,10 @@ def _banned_tokens(sampler: Sampler) -> set[int]:
 
 def _bad_words(config: GenerationConfig) -> list[tuple[int, ...]]:
     """transformers leaves out any that is just an end token."""
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    words = map(tuple, config.bad_words_ids or ())
-    return [ids for ids in words if len(ids) > 1 or ids[0] not in ends]
+    ends, words = _ends(config), map(tuple, config.bad_words_ids or ())
+    return [ids for ids in words if len(ids) != 1 or ids[0] not in ends]
+
+
+def _ends(config: GenerationConfig) -> set[int]:
+    ends = config.eos_token_id
+    return set(ends if isinstance(ends, list | tuple) else [ends])

@@ -23,7 +23,7 @@ from tokensampler.hf.processor import SamplerLogitsProcessor
 from tokensampler.hf.requests import Requests
 from tokensampler.hf.settings import Arguments, give_way, refuse_ignored
 from tokensampler.hf.stateful import for_request
-from tokensampler.typing import Ids, Key
+from tokensampler.typing import Constraint, Ids, Key
 
 
 def generate(
@@ -35,6 +35,7 @@ def generate(
     stream: Key | None = None,
     generated: Ids | None = None,
     by_prompt: bool = False,
+    grammar: Constraint | Sequence[Constraint | None] | None = None,
     return_details: bool = False,
     **kwargs: Any,
 ) -> Any:
@@ -53,9 +54,10 @@ def generate(
         generated: to resume a run, the ids that it wrote after each prompt. They are appended.
         by_prompt: take each row's random words from the seed, its prompt's ids and how often the
             sampler has seen that prompt, so that neither the batch nor the order matters.
+        grammar: one for all prompts, or a list with one or None for each.
         return_details: return `(output, details)`, with a `Details` for each returned row.
     """
-    requests = Requests(sampler, seeds, stream, generated, by_prompt)
+    requests = Requests(sampler, seeds, stream, generated, by_prompt, grammar)
     if not isinstance(return_details, bool):
         raise TypeError(f"return_details must be True or False, but is {return_details!r}")
     details: list[Details] = []
@@ -111,7 +113,7 @@ def _run_model(
         append_generated(arguments, requests.generated(rows, repeated))
 
     call = Call(requests, arguments, copies, stops)
-    output = _with_inputs(_hand_over(call, arguments), given)
+    output = _with_inputs(_hand_over(call, arguments, requests.has_grammar), given)
     if call.windows is None:
         raise ValueError(f"{type(model).__name__}.generate never called the sampler")
     details += call.details(output)
@@ -123,15 +125,18 @@ def _run_model(
     return output
 
 
-def _hand_over(call: Call, arguments: Arguments) -> Callable[..., Any]:
+def _hand_over(call: Call, arguments: Arguments, has_grammar: bool) -> Callable[..., Any]:
     """Make the arguments lead to the processor, and give the `generate` to call with them."""
     given, run = arguments.given, arguments.model.generate
     others = [for_request(each) for each in given.get("logits_processor") or ()]
     if any(isinstance(each, SamplerLogitsProcessor) for each in others):
         raise ValueError("logits_processor must hold no SamplerLogitsProcessor: generate adds one")
     given["logits_processor"] = LogitsProcessorList([*others, call])
-    if criteria := given.get("stopping_criteria"):
-        given["stopping_criteria"] = StoppingCriteriaList(map(call.watched, criteria))
+    criteria = [call.watched(each) for each in given.get("stopping_criteria") or ()]
+    if has_grammar:
+        criteria.append(call.grammar_has_ended)
+    if criteria:
+        given["stopping_criteria"] = StoppingCriteriaList(criteria)
     if given.get("assistant_model") is not None:
         given["assistant_model"] = call.as_drafter(given["assistant_model"])
     if arguments.model_type == "whisper" and arguments.has_encoder:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import tokensampler as ts
-from tokensampler.typing import Ids, Key
+from tokensampler.typing import Constraint, Ids, Key
 
 _WINDOW_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, so that nearby seeds never meet
 
@@ -19,23 +19,29 @@ class Row:
     generated: list[int]  # what an earlier run wrote after the prompt
     seed: int
     stream: int
+    grammar: Constraint | None
 
     def start(self, sampler: ts.Sampler) -> ts.Generation:
-        generated = self.generated or None
-        return sampler.start(self.prompt, seed=self.seed, stream=self.stream, generated=generated)
+        return sampler.start(
+            self.prompt,
+            seed=self.seed,
+            stream=self.stream,
+            generated=self.generated or None,
+            grammar=self.grammar,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
     rows: list[Row]
-    sampler: ts.Sampler | None  # the one that serves all rows, if one does
+    sampler: ts.Sampler | None  # the one that can draw all rows as one, if there is one
     shape: tuple[int, ...]  # of the rows, such that its settings line up with the first axis
 
     def window(self, number: int, chosen: list[int], prompts: list[list[int]]) -> "Batch":
         """Some of the rows in a later loop of the same call, with random words of its own."""
-        rows = [self.rows[index] for index in chosen]
+        rows, offset = [self.rows[index] for index in chosen], number * _WINDOW_STEP
         rows = [
-            Row(row.sampler, prompt, [], (row.seed + number * _WINDOW_STEP) % 2**64, row.stream)
+            dataclasses.replace(row, prompt=prompt, generated=[], seed=(row.seed + offset) % 2**64)
             for row, prompt in zip(rows, prompts, strict=True)
         ]
         if chosen == list(range(len(self.rows))):
@@ -57,6 +63,7 @@ class Requests:
         stream: Key | None = None,
         generated: Ids | None = None,
         by_prompt: bool = False,
+        grammar: Constraint | Sequence[Constraint | None] | None = None,
     ) -> None:
         given = sampler if isinstance(sampler, list | tuple) else [sampler]
         self.samplers = [each for each in given if isinstance(each, ts.Sampler)]
@@ -74,6 +81,7 @@ class Requests:
             "seeds": self._shared.seed if seeds is None and self._shared else _seeds(seeds),
             "stream": _streams(stream),
             "generated": _generated(generated),
+            "grammar": _grammars(grammar),
         }
         # A pipeline makes several batches of the prompts, and the lists run on through them.
         self.in_batches = False
@@ -106,12 +114,26 @@ class Requests:
             seeds, streams = _keys_by_prompt(samplers, sources or prompts, seeds, streams)
         fresh = ts.fresh_seed(scores) if None in seeds else 0
         rows = [
-            Row(sampler, prompt, list(ids), fresh if seed is None else seed, stream or 0)
-            for sampler, prompt, ids, seed, stream in zip(
-                samplers, prompts, generated, seeds, streams, strict=True
+            Row(sampler, prompt, list(ids), fresh if seed is None else seed, stream or 0, grammar)
+            for sampler, prompt, ids, seed, stream, grammar in zip(
+                samplers,
+                prompts,
+                generated,
+                seeds,
+                streams,
+                self.grammars(count, copies),
+                strict=True,
             )
         ]
-        return Batch(rows, self._shared, shape)
+        return Batch(rows, None if self.has_grammar else self._shared, shape)
+
+    @property
+    def has_grammar(self) -> bool:
+        given = self._values["grammar"]
+        return any(each is not None for each in (given if isinstance(given, list) else [given]))
+
+    def grammars(self, rows: int, copies: int) -> list[Constraint | None]:
+        return self._spread("grammar", rows, copies)
 
     @property
     def resumes(self) -> bool:
@@ -210,6 +232,21 @@ def _generated(generated: Ids | None) -> tuple[int, ...] | list[tuple[int, ...]]
     if isinstance(given, list) and given and isinstance(_plain(given[0]), list):
         return [checked(each) for each in given]
     return checked(given)
+
+
+def _grammars(grammar: object) -> object:
+    given = _plain(grammar)
+    for each in given if isinstance(given, list) else [given]:
+        if each is not None and not hasattr(each, "matcher"):
+            raise TypeError(
+                "grammar must be a tokensampler.grammar.Grammar, or a list with one or None for "
+                f"each prompt, but is {grammar!r:.60}"
+            )
+    return given
+
+
+def end_tokens(grammar: Constraint | None) -> tuple[int, ...]:
+    return getattr(grammar, "end_tokens", ())
 
 
 def _plain(value: object) -> object:

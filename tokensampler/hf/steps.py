@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 import tokensampler as ts
-from tokensampler.hf.requests import Batch
+from tokensampler.hf.requests import Batch, end_tokens
 from tokensampler.hf.stateful import for_request
 from tokensampler.typing import Array
 
@@ -19,10 +19,20 @@ Drawn: TypeAlias = tuple[list[int], NDArray[np.float64] | None]
 
 
 class RowSteps:
-    """Each row is a Generation, so a step does not read the ids again."""
+    """Each row is a Generation, so a step does not read the ids again.
 
-    def __init__(self, batch: Batch) -> None:
-        self._generations = [row.start(_with_batch_axis(row.sampler)) for row in batch.rows]
+    Args:
+        fewest: how many new tokens come before one of `ends`, where a grammar allows that many.
+    """
+
+    def __init__(self, batch: Batch, fewest: int, ends: tuple[int, ...]) -> None:
+        self._generations = []
+        for row in batch.rows:
+            sampler, held_back = _with_batch_axis(row.sampler), ends + end_tokens(row.grammar)
+            if fewest and held_back:
+                first = ts.MinTokens(len(row.generated) + fewest, held_back)
+                sampler = sampler.replace(stages=[first, *sampler.stages])
+            self._generations.append(row.start(sampler))
         self._position = 0
 
     def draw(self, ids: torch.Tensor, scores: torch.Tensor, position: int, probs: bool) -> Drawn:
@@ -30,7 +40,7 @@ class RowSteps:
         if position != self._position:
             self._move(ids, position)
         if probs:
-            draws = [g.draw(scores[row, None], probs=True) for row, g in enumerate(generations)]
+            draws = [self._draw_row(row, scores) for row in range(len(generations))]
             tokens = [int(draw.token) for draw in draws]
             drawn: Drawn = tokens, np.concatenate([np.asarray(draw.probs) for draw in draws])
         elif len(generations) == 1:
@@ -39,6 +49,13 @@ class RowSteps:
             drawn = ts.step(generations, scores).tolist(), None
         self._position += 1
         return drawn
+
+    def _draw_row(self, row: int, scores: torch.Tensor) -> "ts.Draw[torch.Tensor]":
+        try:
+            return self._generations[row].draw(scores[row, None], probs=True)
+        except ts.InvalidScoresError as error:  # it takes its row for the first
+            error.args, error.rows = (str(error).replace("row 0 ", f"row {row} ", 1),), (row,)
+            raise
 
     def correct(self, row: int, token: int) -> None:
         """The loop wrote this token in place of the last one drawn."""
