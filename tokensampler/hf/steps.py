@@ -34,6 +34,7 @@ class RowSteps:
                 sampler = sampler.replace(stages=[first, *sampler.stages])
             self._generations.append(row.start(sampler))
         self._position = 0
+        self._has_hooks = any(has_hooks(row.sampler) for row in batch.rows)
 
     def draw(self, ids: torch.Tensor, scores: torch.Tensor, position: int, probs: bool) -> Drawn:
         generations = self._generations
@@ -43,10 +44,12 @@ class RowSteps:
             draws = [self._draw_row(row, scores) for row in range(len(generations))]
             tokens = [int(draw.token) for draw in draws]
             drawn: Drawn = tokens, np.concatenate([np.asarray(draw.probs) for draw in draws])
-        elif len(generations) == 1:
-            drawn = generations[0].step(scores).tolist(), None
         else:
-            drawn = ts.step(generations, scores).tolist(), None
+            if scores.is_cpu and scores.dtype is torch.float32 and not self._has_hooks:
+                scores = (scores.detach() if scores.requires_grad else scores).numpy()  # quicker
+            alone = len(generations) == 1
+            chosen = generations[0].step(scores) if alone else ts.step(generations, scores)
+            drawn = chosen.tolist(), None
         self._position += 1
         return drawn
 

@@ -92,8 +92,6 @@ class Wrapped:
         fresh._reset(one_request=True)
         return fresh
 
-    _for_request = for_request  # the name by which tokensampler.sequence knows it
-
     def __call__(self, tokens: Ids | None, scores: Array) -> Array:
         """Float32 scores of the same framework, device and shape. The arguments are not changed."""
         values = float32_tensor(scores)
