@@ -20,6 +20,8 @@ SECTIONS = {
     "stages": "each further stage, against the peers that have it",
     "categorical": "many draws from one row",
     "rollouts": "scoring written tokens, against transformers",
+    "grammar": "JSON under five schemas: whether it is valid, and the cost of a step",
+    "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",
     "decode": "the sampler's share of a real transformers run",
 }
 
