@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.native.builds import Driver, program
 from tokensampler.reference import cdf as reference
 
 NAMES = ["numpy", "torch", "mlx", "traced"]
@@ -28,6 +29,11 @@ def runner(name):
         return np.asarray(result)
 
     return run
+
+
+def driver_of(build):
+    """The kernels in one of the builds of tests/native, behind cdf_driver.cpp."""
+    return Driver(program(build, "cdf_driver.cpp", kernels=["cdf_search.cpp", "cdf_write.cpp"]))
 
 
 def assert_same(actual, expected):

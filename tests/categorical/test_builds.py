@@ -3,18 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.categorical.paths import assert_same, hard_rows, hard_searches, words_of
+from tests.categorical.paths import assert_same, driver_of, hard_rows, hard_searches, words_of
 from tests.conformance.rows import DTYPES, stored_as
 from tests.native import BUILDS
-from tests.native.builds import Driver, program
 from tokensampler.reference import cdf as reference
 from tokensampler.reference.arithmetic import to_float32
 
 
 @pytest.fixture(scope="module", params=BUILDS)
 def driver(request):
-    kernels = ["cdf_search.cpp", "cdf_write.cpp"]
-    driver = Driver(program(request.param, "cdf_driver.cpp", kernels=kernels))
+    driver = driver_of(request.param)
     yield driver
     driver.close()
 

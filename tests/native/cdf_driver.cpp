@@ -1,27 +1,96 @@
 // One row through the stored CDF's kernels. The arrays are: scores, CDF, seed and row, words,
-// found. Scores, if any, are written to the CDF, which is then searched by the words or else by the
-// seed's.
+// found, and rival rows. Scores, if any, are written to the CDF, which is then searched by the
+// words or else by the seed's.
+//
+// With rival rows, the call is repeated while they are copied over the scores, or over
+// the CDF if there are none. Each place in `found` then gets the greatest index that it ever held.
+
+#include <sys/time.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstring>
+#include <thread>
 
 #include "core/cdf.h"
 #include "pipe.h"
 
 using namespace tokensampler;
 
+namespace {
+
+void run(const std::vector<Array>& a, uint32_t* found) {
+  const Array &scores = a[0], &cdf = a[1], &key = a[2], &bits = a[3];
+  if (scores.item_size) TS_BEST(write_cdf)(scores.scores().row(0), cdf.items<uint64_t>());
+  const size_t count = a[4].count();
+  std::vector<uint32_t> guide(guide_size(cdf.count(), count), UINT32_MAX);
+  const CdfTable table = {cdf.items<uint64_t>(), cdf.count(), guide.data()};
+  if (bits.item_size == 4) {
+    TS_BEST(search_cdf(table, bits.items<uint32_t>(), count, found));
+  } else if (bits.item_size == 8) {
+    TS_BEST(search_cdf(table, bits.items<uint64_t>(), count, found));
+  } else {
+    const uint64_t* numbers = key.items<uint64_t>();
+    TS_BEST(draw_from_cdf)(table, numbers[0], uint32_t(numbers[1]), count, found);
+  }
+}
+
+// Copies one rival row after another over the target, from a thread and from a timer's signal. The
+// signal lands in the middle of a kernel even on a machine that has no core to spare.
+class Writer {
+ public:
+  Writer(const Array& target, const Array& rivals) : target_(target), rivals_(rivals) {
+    current_ = this;
+    std::signal(SIGALRM, [](int) { current_->copy(), ++current_->signals_; });
+    set_timer(kMicrosecondsPerSignal);
+    thread_ = std::thread([this] {
+      while (signals_ < kSignals / 2) copy();
+    });
+  }
+
+  ~Writer() {
+    thread_.join();
+    set_timer(0);
+    std::signal(SIGALRM, SIG_IGN);
+  }
+
+  bool is_done() const { return signals_ >= kSignals; }
+
+ private:
+  static constexpr int kSignals = 1000, kMicrosecondsPerSignal = 200;
+
+  static void set_timer(int microseconds) {
+    const itimerval timer = {{0, microseconds}, {0, microseconds}};
+    setitimer(ITIMER_REAL, &timer, nullptr);
+  }
+
+  void copy() {
+    const size_t row = copies_++ % rivals_.shape[0];
+    std::memcpy(target_.items<char>(), rivals_.items<char>() + row * target_.bytes, target_.bytes);
+  }
+
+  static inline Writer* current_;
+  const Array &target_, &rivals_;
+  std::atomic<int> signals_{0};
+  std::atomic<size_t> copies_{0};
+  std::thread thread_;
+};
+
+void run_beside_a_writer(const std::vector<Array>& a) {
+  std::vector<uint32_t> found(a[4].count());
+  uint32_t* greatest = a[4].items<uint32_t>();
+  const Writer writer(a[0].item_size ? a[0] : a[1], a[5]);
+  while (!writer.is_done()) {
+    run(a, found.data());
+    for (size_t i = 0; i < found.size(); ++i) greatest[i] = std::max(greatest[i], found[i]);
+  }
+}
+
+}  // namespace
+
 int main() {
   return serve([](const std::vector<Array>& a) {
-    const Array &scores = a[0], &cdf = a[1], &key = a[2], &bits = a[3];
-    if (scores.item_size) TS_BEST(write_cdf)(scores.scores().row(0), cdf.items<uint64_t>());
-    const size_t count = a[4].count();
-    uint32_t* found = a[4].items<uint32_t>();
-    std::vector<uint32_t> guide(guide_size(cdf.count(), count), UINT32_MAX);
-    const CdfTable table = {cdf.items<uint64_t>(), cdf.count(), guide.data()};
-    if (bits.item_size == 4) {
-      TS_BEST(search_cdf(table, bits.items<uint32_t>(), count, found));
-    } else if (bits.item_size == 8) {
-      TS_BEST(search_cdf(table, bits.items<uint64_t>(), count, found));
-    } else {
-      const uint64_t* numbers = key.items<uint64_t>();
-      TS_BEST(draw_from_cdf)(table, numbers[0], uint32_t(numbers[1]), count, found);
-    }
+    a.size() > 5 ? run_beside_a_writer(a) : run(a, a[4].items<uint32_t>());
   });
 }

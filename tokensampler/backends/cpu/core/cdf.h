@@ -1,4 +1,7 @@
 // Many draws from one row: reference/cdf.py. The caller provides all memory.
+//
+// If another thread changes the input meanwhile, the results are meaningless, but every kernel ends
+// in its usual time, stays within its arrays, and gives indices within the row.
 #pragma once
 
 #include <cstdint>

@@ -9,6 +9,7 @@ namespace tokensampler::TS_ISA {
 namespace {
 
 constexpr int kFinestBits = 63;
+constexpr int kCoarsestBits = 32;  // any row fits on this grid
 
 // The greatest score that is not NaN, or -inf.
 float top_score(const Source& source) {
@@ -20,15 +21,17 @@ float top_score(const Source& source) {
     TS_UNROLL
     for (size_t i = 0; i < kBlock; i += kLanes) {
       float* top = tops + i % (kChains * kLanes);
-      store(top, greater(load(scores + i), load(top)));
+      store(top, greater(pinned(load(scores + i)), load(top)));
     }
   }
   return max_of(tops, kChains * kLanes);
 }
 
-// Weights on a grid, not yet rounded. NaN fails the comparison, and so gets weight 0.
+// Weights on a grid, not yet rounded. NaN fails the comparison, and so gets weight 0. A score
+// that has been raised since the top was found weighs as much as the top.
 TS_INLINE Floats unrounded(Floats scores, Scale scale, int bits) {
-  return scaled_exp2(greater((scores - scale.top) * scale.factor, splat(float(-bits - 2))), bits);
+  const Floats exponents = greater((scores - scale.top) * scale.factor, splat(float(-bits - 2)));
+  return scaled_exp2(min(exponents, Floats{}), bits);
 }
 
 // A grid that is no coarser than the finest that fits, and seldom finer.
@@ -44,8 +47,8 @@ int first_guess(const Source& source, Scale scale) {
     }
     total += sum_of_lanes(sum);
   }
-  const int excess = std::ilogb(total * kBelowAnyRounding) + 1 - 64;
-  return kFinestBits - std::max(excess, 0);
+  const int excess = std::ilogb(std::max(total * kBelowAnyRounding, 0x1p63)) - 63;
+  return kFinestBits - excess;
 }
 
 // False if the total does not fit.
@@ -83,7 +86,7 @@ void write_cdf(const RowView& scores, uint64_t* cdf) {
   if (std::isinf(top)) return write_certainty(source, top, cdf);
   const Scale scale(top, 1);
   int bits = first_guess(source, scale);
-  while (!write_on_grid(source, scale, bits, cdf)) --bits;
+  while (!write_on_grid(source, scale, bits, cdf) && bits > kCoarsestBits) --bits;
 }
 
 }  // namespace tokensampler::TS_ISA
