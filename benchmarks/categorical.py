@@ -37,6 +37,21 @@ class Case(NamedTuple):
 CASES = [Case(8, 1024, (27, 76)), Case(1, 8000, (160, 531)), Case(2, 10**6, None)]
 QUICK_CASES = [Case(2, 64, (27, 76))]
 
+# Without replacement: rows, categories and draws.
+DISTINCT_CASES = [
+    (1, 1024, 8),
+    (8, 1024, 8),
+    (8, 1024, 1024),
+    (1, 49_152, 8),
+    (1, 49_152, 16_384),
+    (1, 49_152, 49_152),
+    (2, 10**6, 8),
+    (2, 10**6, 10**5),
+    (2, 10**6, 10**6),
+]
+QUICK_DISTINCT_CASES = [(2, 64, 8)]
+DISTINCT_TARGET = 3
+
 _WHOLE_PROCESS = """
 import numpy as np, tokensampler as ts
 from benchmarks.memory_probe import peak
@@ -81,6 +96,15 @@ def contests(case: Case) -> Iterator[tuple[str, Call, Call]]:
     yield "`mx.random.categorical`, row by row", mlx_rows, ours(in_mlx)
     yield "`torch.multinomial`", multinomial, ours(in_torch)
     yield "`Generator.choice`", choice, ours(logits)
+
+
+def distinct_contest(rows: int, size: int, count: int) -> tuple[Call, Call]:
+    """torch's call without replacement, and ours."""
+    logits = torch.from_numpy(np.random.default_rng(0).standard_normal((rows, size), np.float32))
+    return (
+        lambda seed: torch.multinomial(logits.softmax(-1), count, replacement=False),
+        lambda seed: ts.categorical(logits, num_samples=count, replace=False, seed=seed),
+    )
 
 
 def seconds(call: Call, seed: int) -> float:
@@ -139,6 +163,14 @@ def time_rows(cases: list[Case], budget: float) -> Iterator[list[str]]:
             yield [label(case), name, *cells(pairs(seconds, peer, ours, budget), 1e-6, target)]
 
 
+def distinct_rows(cases: list[tuple[int, int, int]], budget: float) -> Iterator[list[str]]:
+    for rows, size, count in cases:
+        peer, ours = distinct_contest(rows, size, count)
+        peer(0), ours(0)
+        figures = cells(pairs(seconds, peer, ours, budget), 1e-6, DISTINCT_TARGET)
+        yield [f"B={rows}, N={size:,}, M={count:,}", "`torch.multinomial`", *figures]
+
+
 def memory_rows(cases: list[Case]) -> Iterator[list[str]]:
     for case in cases:
         name, peer, ours = next(contests(case))  # MLX, by Gumbel-max where that fits
@@ -169,7 +201,10 @@ def main(options: Options) -> None:
     with mx.stream(mx.cpu):
         header = ["Size", "Peer", "Pairs", "Peer, µs", "Ours, µs", "Times faster", "Target"]
         report.table(header, time_rows(cases, options.size(0.5, 0)), labels=2)
-        report.paragraph("Peak memory allocated by one call, result included:")
+        report.paragraph("Without replacement:")
+        distinct = options.size(DISTINCT_CASES, QUICK_DISTINCT_CASES)
+        report.table(header, distinct_rows(distinct, options.size(0.5, 0)), labels=2)
+        report.paragraph("Peak memory allocated by one call with replacement, result included:")
         header = ["Size", "Peer", "Pairs", "Peer, kB", "Ours, kB", "Times less", "Target"]
         report.table(header, memory_rows(cases), labels=2)
     report.paragraph("Peak resident size of a whole process that makes the logits and draws once:")

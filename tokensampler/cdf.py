@@ -25,6 +25,7 @@ def categorical(
     key: Array | None = None,
     *,
     seed: int | None = None,
+    replace: bool = True,
 ) -> Array:
     """Draw uint32 indices from softmax(logits), as `mx.random.categorical` does.
 
@@ -39,20 +40,33 @@ def categorical(
         key: two uint32 values. `mx.random.key(s)` gives the draws of `seed=s`.
         seed: in place of `key`, an integer below 2^64. With neither, the call takes a seed from
             the global generator of the logits' framework.
+        replace: if false, a row's draws are all different, and each is in proportion to the
+            weights of the categories that are left. A row with too few categories that have weight
+            is refused, as is a call under `mx.compile` or `mx.vmap`.
     """
     framework = framework_of(logits, "logits")
     order, rows, length = _split_axis(logits, axis)
     layout = _draw_layout(rows, shape, num_samples)
     table = (layout.rows, length)
+    _check_replace(replace, layout.count, length)
     randomness = _randomness(key, seed, logits)
     if framework.name == "mlx" and _traced(logits, randomness):
+        if not replace:
+            raise ValueError(
+                "replace=False must count the categories that have weight, which cannot be done "
+                "under mx.compile or mx.vmap: call it outside, on the whole batch"
+            )
         from tokensampler.backends import traced_cdf
 
         scores = framework.float32_copy(logits).transpose(order).reshape(table)
         key = traced_cdf.key_of(randomness)
         return layout.from_rows(traced_cdf.categorical(scores, key, layout.count))
     scores = framework.read(logits).transpose(order).reshape(table)
-    draws = native.categorical(scores, _seed_of(randomness), layout.count)
+    if replace:
+        draws = native.categorical(scores, _seed_of(randomness), layout.count)
+    else:
+        draws, drawn = native.without_replacement(scores, _seed_of(randomness), layout.count)
+        _check_drawn(drawn, layout.count, rows)
     return framework.from_numpy(np.asarray(layout.from_rows(draws), order="C"), logits)
 
 
@@ -187,6 +201,26 @@ def _check_length(name: str, length: int, shape: Shape) -> None:
     if not 0 < length < AXIS_LIMIT:
         raise ValueError(
             f"{name} must have 1 to 2^31 - 1 categories, but has {length} in shape {tuple(shape)}"
+        )
+
+
+def _check_replace(replace: object, count: int, length: int) -> None:
+    if not isinstance(replace, bool | np.bool_):
+        raise TypeError(f"replace must be True or False, but is {replace!r}")
+    if not replace and count > length:
+        raise ValueError(
+            f"replace=False cannot take {count} samples from a row of {length} categories"
+        )
+
+
+def _check_drawn(drawn: list[int], count: int, rows: Shape) -> None:
+    if drawn and (fewest := min(drawn)) < count:
+        index = [int(i) for i in np.unravel_index(drawn.index(fewest), rows)]
+        raise ValueError(
+            f"replace=False cannot take {count} samples from {f'row {index}' if rows else 'a row'} "
+            f"in which the number of categories that have weight is {fewest}. A category has none "
+            "if its logit is NaN or -inf, if its probability is below about 2^-64, or if another "
+            "is the row's first +inf"
         )
 
 

@@ -6,7 +6,8 @@ import pytest
 from tests.native.builds import Driver, program
 from tokensampler.reference import cdf as reference
 
-NAMES = ["numpy", "torch", "mlx", "traced"]
+NATIVE_NAMES = ["numpy", "torch", "mlx"]
+NAMES = [*NATIVE_NAMES, "traced"]
 
 
 def runner(name):
@@ -33,7 +34,8 @@ def runner(name):
 
 def driver_of(build):
     """The kernels in one of the builds of tests/native, behind cdf_driver.cpp."""
-    return Driver(program(build, "cdf_driver.cpp", kernels=["cdf_search.cpp", "cdf_write.cpp"]))
+    kernels = ["cdf_distinct.cpp", "cdf_search.cpp", "cdf_write.cpp"]
+    return Driver(program(build, "cdf_driver.cpp", kernels=kernels))
 
 
 def assert_same(actual, expected):
@@ -47,6 +49,12 @@ def expected_cdf(logits):
 def expected_draws(logits, seed, count):
     rows = logits.astype(np.float32).reshape(-1, logits.shape[-1])
     draws = [reference.categorical(row, seed, number, count) for number, row in enumerate(rows)]
+    return np.reshape(draws, (*logits.shape[:-1], count))
+
+
+def expected_distinct(logits, seed, count):
+    rows = logits.astype(np.float32).reshape(-1, logits.shape[-1])
+    draws = [reference.without_replacement(row, seed, n)[:count] for n, row in enumerate(rows)]
     return np.reshape(draws, (*logits.shape[:-1], count))
 
 
@@ -74,6 +82,13 @@ def hard_rows(size):
     for head in [0, -1e-7], [0, -3e-7, -16], [0, -3e-7, -14], [0, 0, 0, -2e-7], [0, 0, -43]:
         rows.append(np.concatenate([head, np.full(size, -np.inf)])[:size])
     return np.array(rows, np.float32)
+
+
+def bunched_rows(size, seed, row):
+    """Rows that undo their own words' waits, so that many arrivals are close together."""
+    level = np.log(reference.waits(reference.words(seed, row, size)))
+    outlier = np.where(np.arange(size) % 50 == 1, -20, 0)
+    return np.array([level, level + outlier, level + np.linspace(0, 9, size)], np.float32)
 
 
 def hard_searches(size, count, dtype):

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.categorical.paths import assert_same, driver_of, hard_rows, hard_searches, words_of
+from tests.categorical.paths import (
+    assert_same,
+    bunched_rows,
+    driver_of,
+    hard_rows,
+    hard_searches,
+    words_of,
+)
 from tests.conformance.rows import DTYPES, stored_as
 from tests.native import BUILDS
 from tokensampler.reference import cdf as reference
@@ -32,6 +39,19 @@ def test_cdf_and_draws(driver, size, count):
         driver.call([scores, cdf, np.array([seed, number], np.uint64), None, found], [cdf, found])
         assert_same(cdf, reference.fixed_point_cdf(to_float32(scores)))
         assert_same(found, reference.search(cdf, reference.words(seed, number, count)))
+
+
+@pytest.mark.parametrize("size", [1, 5, 128, 1001])
+def test_without_replacement(driver, size):
+    seed, number, untouched = 2**64 - 3, 7, 2**32 - 1
+    rows, key = hard_rows(size), np.array([seed, number], np.uint64)
+    halves = [*stored_as("float16", rows[2:7]), *stored_as("bfloat16", rows[2:7])[:, ::-1]]
+    for scores in *rows, *bunched_rows(size, seed, number), *halves:
+        order = reference.without_replacement(to_float32(scores), seed, number)
+        for count in {0, 1, size // 16, size // 3, size}:
+            found = np.full(count, untouched, np.uint32)
+            driver.call([scores, None, key, None, found], [found])
+            assert_same(found[found != untouched], order[:count])
 
 
 @pytest.mark.parametrize("dtype", [np.uint32, np.uint64])

@@ -34,6 +34,12 @@ DRAWS = {
 }
 LONG_CDF_DIGEST = "a9cf54b5bd900f99d1c874167abaf37c"
 LONG_DRAWS_DIGEST = "dd60699173dcf7008dcdcf455c8092a5"
+ORDERS = {
+    0: [[2, 0, 1, 4, 3], [2, 4, 0, 1, 3]],
+    1: [[2, 0, 1, 4, 3], [4, 3, 1, 2, 0]],
+    2**64 - 1: [[2, 0, 1, 4, 3], [4, 1, 3, 2, 0]],
+}
+LONG_ORDERS_DIGEST = "cb4bb424ab75967efe087cb9d5dd88bb"
 
 
 @pytest.fixture(params=["reference", *paths.NAMES])
@@ -68,6 +74,18 @@ def test_long_rows(functions):
     cdf, draws = functions
     assert digest(cdf(long_rows())) == LONG_CDF_DIGEST
     assert digest(draws(long_rows(), 2025, 10_001)) == LONG_DRAWS_DIGEST
+
+
+@pytest.mark.parametrize("name", ["reference", *paths.NATIVE_NAMES])
+def test_without_replacement(name):
+    def draws(logits, seed, count):
+        if name == "reference":
+            return paths.expected_distinct(logits, seed, count)
+        run = paths.runner(name)
+        return run(ts.categorical, logits, seed=seed, num_samples=count, replace=False)
+
+    assert {seed: draws(LOGITS, seed, 5).tolist() for seed in ORDERS} == ORDERS
+    assert digest(draws(long_rows(), 2025, 10_001)) == LONG_ORDERS_DIGEST
 
 
 def test_words_are_the_samplers_at_an_index_that_it_never_reaches():

@@ -30,6 +30,13 @@ def test_scores_that_change(driver, dtype):
     assert 0 < found.max() < size
 
 
+@pytest.mark.parametrize("count", [1, 30, 1000])
+def test_scores_that_change_during_draws_without_replacement(driver, count):
+    rivals, found = rival_scores(1000), np.zeros(count, np.uint32)
+    driver.call([rivals[0], None, np.array([1, 0], np.uint64), None, found, rivals], [found])
+    assert 0 < found.max() < 1000
+
+
 @pytest.mark.parametrize(("size", "count"), [(1, 300), (3, 300), (2000, 20), (2000, 2000)])
 def test_a_cdf_that_changes(driver, size, count):
     rising, zeros = np.sort(words_of(size)), np.zeros(size, np.uint64)

@@ -1,4 +1,4 @@
-"""Many draws from one row: its stored CDF, the words of the draws, and the search."""
+"""Many draws from one row: its stored CDF, the words, the search, and draws without replacement."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,3 +55,28 @@ def search(cdf: NDArray[np.uint64], bits: NDArray[np.uint32] | Words) -> NDArray
 
 def categorical(scores: Floats, seed: int, row: int, count: int) -> NDArray[np.uint32]:
     return search(fixed_point_cdf(scores), words(seed, row, count))
+
+
+def rates(exponent: Floats) -> NDArray[np.float64]:
+    """The weights on the finest grid before rounding, so that the least keeps all its 24 bits."""
+    whole = np.rint(exponent)
+    fractions = arithmetic.weights(exponent - whole, FINEST_BITS).astype(np.float64)
+    return np.ldexp(fractions, whole.astype(np.int32))
+
+
+def waits(bits: Words) -> NDArray[np.float64]:
+    """Exponentially distributed numbers: -log2 of an odd multiple of 2^-53 from each word."""
+    return np.array([-arithmetic.log2((word >> 11 | 1) * 2.0**-53) for word in bits.tolist()])
+
+
+def without_replacement(scores: Floats, seed: int, row: int) -> NDArray[np.uint32]:
+    """Every category that has weight, in the order in which they are drawn.
+
+    Category i arrives after the wait of word i, divided by its rate. The first to arrive is each
+    category in proportion to its rate, and since an exponential wait has no memory, so is the next
+    among those that are left. Of two that arrive together, the lower index is first.
+    """
+    weights = np.diff(fixed_point_cdf(scores), prepend=np.uint64(0))
+    ids = np.flatnonzero((weights > 0) & (scores > -np.inf))
+    times = waits(words(seed, row, len(scores))[ids]) / rates(exponents(scores)[ids])
+    return ids[np.argsort(times, kind="stable")].astype(np.uint32)

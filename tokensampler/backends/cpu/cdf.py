@@ -25,3 +25,12 @@ def categorical(scores: NDArray[Any], seed: int, count: int) -> NDArray[np.uint3
     draws = np.empty((len(scores), count), np.uint32)
     _core.categorical(scores, seed, draws)
     return draws
+
+
+def without_replacement(
+    scores: NDArray[Any], seed: int, count: int
+) -> tuple[NDArray[np.uint32], list[int]]:
+    """The draws, and how many of them each row has: fewer if it ran out of categories."""
+    draws, drawn = np.empty((len(scores), count), np.uint32), np.empty(len(scores), np.uint32)
+    _core.categorical_distinct(scores, seed, draws, drawn)
+    return draws, drawn.tolist()

@@ -85,12 +85,32 @@ void categorical(nb::handle scores_array, uint64_t seed, nb::handle found_array)
   });
 }
 
+// `drawn` gets the number of draws that each row could give.
+void categorical_distinct(nb::handle scores_array, uint64_t seed, nb::handle found_array,
+                          nb::handle drawn_array) {
+  const Buffer input(scores_array, Buffer::kAnyStrides), output(found_array, Buffer::kOutput);
+  const Buffer counts(drawn_array, Buffer::kOutput);
+  const Scores scores = input.scores();
+  const size_t rows = scores.rows(), size = checked_size(scores.width());
+  const size_t count = row_length(output);
+  uint32_t* found = output.items<uint32_t>(rows * count);
+  uint32_t* drawn = counts.items<uint32_t>(rows);
+  for_rows(rows, size + count, [&](size_t begin, size_t end) {
+    const auto memory = scratch<Arrival>(arrivals_size(size, count));
+    for (size_t row = begin; row < end; ++row) {
+      drawn[row] = uint32_t(TS_BEST(draw_distinct)(scores.row(row), seed, uint32_t(row), count,
+                                                   memory.get(), found + row * count));
+    }
+  });
+}
+
 }  // namespace
 
 void bind_categorical(nb::module_& module) {
   module.def("fixed_point_cdf", &fixed_point_cdf);
   module.def("categorical_search", &categorical_search);
   module.def("categorical", &categorical);
+  module.def("categorical_distinct", &categorical_distinct);
 }
 
 }  // namespace tokensampler

@@ -30,6 +30,22 @@ inline size_t guide_size(size_t size, size_t draws) {
   return (size_t{1} << guide_bits(size, draws)) + 1;
 }
 
+// When a category arrives in a draw without replacement.
+struct Arrival {
+  uint64_t time;  // the bits of a positive double, which are in its order
+  uint32_t index;
+};
+
+// Arrivals are gathered until there are more than this many for each draw. Then the late ones go.
+constexpr size_t kArrivalsPerDraw = 3;
+constexpr size_t kMostArrivalsAtOnce = 128;
+
+// Sorting them takes as much room again.
+inline size_t arrivals_size(size_t size, size_t draws) {
+  const size_t gathered = kArrivalsPerDraw * draws + kMostArrivalsAtOnce;
+  return 2 * (gathered < size ? gathered : size);
+}
+
 TS_DECLARE(void write_cdf(const RowView& scores, uint64_t* cdf))
 
 // Given a CDF that decreases somewhere, these give meaningless indices, but all within it.
@@ -39,5 +55,10 @@ TS_DECLARE(void search_cdf(const CdfTable& table, const uint64_t* bits, size_t c
                            uint32_t* found))
 TS_DECLARE(void draw_from_cdf(const CdfTable& table, uint64_t seed, uint32_t row, size_t count,
                               uint32_t* found))
+
+// Returns the number of draws, which is less than `count` if fewer categories have weight. `memory`
+// has room for arrivals_size(scores.size, count).
+TS_DECLARE(size_t draw_distinct(const RowView& scores, uint64_t seed, uint32_t row, size_t count,
+                                Arrival* memory, uint32_t* found))
 
 }  // namespace tokensampler

@@ -2,16 +2,13 @@
 // time.
 #include "core/cdf.h"
 #include "core/kernels/arithmetic.h"
-#include "core/kernels/philox.h"
+#include "core/kernels/cdf_words.h"
 
 namespace tokensampler::TS_ISA {
 namespace {
 
 constexpr size_t kChunk = 128;  // draws whose cache misses overlap
 constexpr int kSteps = 2;       // from the guide's entry, which reach most answers
-constexpr uint32_t kCounterDomain = 0xFFFFFFFF;
-constexpr size_t kVectors = 4;  // of counters, whose multiplications do not wait for each other
-constexpr size_t kBatch = 2 * kVectors * kLanes;
 static_assert(kChunk % kBatch == 0);
 
 // A target's bucket is its high bits. guide[b] is the first index whose CDF value lies in bucket b
@@ -93,39 +90,6 @@ void search_all(const CdfTable& table, const Word* bits, size_t count, uint32_t*
   const GuidedCdf guided(table, count);
   for (size_t i = 0; i < count; i += kChunk) {
     guided.search(bits + i, std::min(kChunk, count - i), found + i);
-  }
-}
-
-// The words of kBatch draws from number `first`, a multiple of kBatch: philox() in every lane.
-void make_words(uint64_t seed, uint32_t row, uint64_t first, uint64_t* words) {
-  Words c0[kVectors], c1[kVectors], c2[kVectors], c3[kVectors];
-  TS_UNROLL
-  for (size_t v = 0; v < kVectors; ++v) {
-    c0[v] = Words{} + kCounterDomain, c1[v] = Words{} + row;
-    c2[v] = Words(lane_numbers()) + uint32_t(first / 2 + v * kLanes);
-    c3[v] = Words{} + uint32_t(first / 2 >> 32);
-  }
-  uint32_t k0 = uint32_t(seed), k1 = uint32_t(seed >> 32);
-  TS_UNROLL
-  for (int round = 0; round < kPhiloxRounds; ++round) {
-    TS_UNROLL
-    for (size_t v = 0; v < kVectors; ++v) {
-      const WideProduct a = wide_product(c0[v], kPhiloxMultipliers[0]);
-      const WideProduct b = wide_product(c2[v], kPhiloxMultipliers[1]);
-      c0[v] = b.high ^ c1[v] ^ k0, c1[v] = b.low;
-      c2[v] = a.high ^ c3[v] ^ k1, c3[v] = a.low;
-    }
-    k0 += kPhiloxKeySteps[0], k1 += kPhiloxKeySteps[1];
-  }
-  uint32_t parts[4][kBatch / 2];
-  TS_UNROLL
-  for (size_t v = 0, i = 0; v < kVectors; ++v, i += kLanes) {
-    store(parts[0] + i, c0[v]), store(parts[1] + i, c1[v]);
-    store(parts[2] + i, c2[v]), store(parts[3] + i, c3[v]);
-  }
-  for (size_t i = 0; i < kBatch / 2; ++i) {
-    words[2 * i] = uint64_t{parts[1][i]} << 32 | parts[0][i];
-    words[2 * i + 1] = uint64_t{parts[3][i]} << 32 | parts[2][i];
   }
 }
 
