@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import tracemalloc
@@ -7,7 +8,14 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tests.categorical.paths import assert_same, expected_cdf, expected_draws, hard_rows, logits_of
+from tests.categorical.paths import (
+    assert_same,
+    expected_cdf,
+    expected_draws,
+    hard_rows,
+    logits_of,
+    runner,
+)
 from tokensampler.reference import cdf as reference
 
 
@@ -102,6 +110,28 @@ def test_mlx_dtypes(mx, name):
     for function in ts.fixed_point_cdf, mx.vmap(ts.fixed_point_cdf):
         assert_same(function(logits), expected_cdf(values))
     assert_same(ts.categorical(logits, num_samples=50, seed=1), expected_draws(values, 1, 50))
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "mlx", "traced"])
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_float64_logits_with_a_large_offset(name, axis):
+    rows = np.array([0, 0.7, 1.9]) + np.array([[-1e9], [0], [1e12]])
+    logits = np.moveaxis(rows, -1, axis)
+
+    def call(function, **keywords):
+        bound = functools.partial(function, axis=axis, **keywords)
+        if name in ("numpy", "torch"):
+            return runner(name)(bound, logits)
+        mx = pytest.importorskip("mlx.core")
+        with mx.stream(mx.cpu):  # no GPU has float64
+            array = mx.array(logits, mx.float64)
+            return np.array(mx.vmap(bound)(array[None])[0] if name == "traced" else bound(array))
+
+    expected = np.tile([0.103, 0.208, 0.689], (3, 1))
+    cdf = call(ts.fixed_point_cdf)
+    assert np.diff(cdf, prepend=np.uint64(0)) / cdf[:, -1:] == pytest.approx(expected, abs=5e-4)
+    draws = call(ts.categorical, num_samples=100_000, seed=0)
+    assert (draws[..., None] == np.arange(3)).mean(axis=1) == pytest.approx(expected, abs=6e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -9,7 +9,7 @@ from tokensampler.arrays import Array, dtype_name, framework_of, to_numpy
 from tokensampler.arrays.tracing import mlx
 from tokensampler.backends.cpu import cdf as native
 from tokensampler.backends.metal import search as metal
-from tokensampler.cdf.layout import Layout, Shape, check_length, draw_layout, split_axis
+from tokensampler.cdf.layout import Layout, Shape, categories_last, check_length, draw_layout
 from tokensampler.cdf.randomness import is_mlx, is_traced, seed_of, seed_or_key
 
 
@@ -41,7 +41,7 @@ def categorical(
             is refused, as is a call under `mx.compile` or `mx.vmap`.
     """
     framework = framework_of(logits, "logits")
-    order, rows, length = split_axis(logits, axis)
+    logits, rows, length = categories_last(logits, axis)
     layout = draw_layout(rows, shape, num_samples)
     table = (layout.rows, length)
     _check_replace(replace, layout.count, length)
@@ -54,10 +54,10 @@ def categorical(
             )
         from tokensampler.backends import traced_cdf
 
-        scores = framework.float32_copy(logits).transpose(order).reshape(table)
+        scores = framework.float32_copy(logits).reshape(table)
         key = traced_cdf.key_of(randomness)
         return layout.from_rows(traced_cdf.categorical(scores, key, layout.count))
-    scores = framework.read(logits).transpose(order).reshape(table)
+    scores = framework.read(logits).reshape(table)
     if replace:
         draws = native.categorical(scores, seed_of(randomness), layout.count)
     else:
@@ -72,14 +72,14 @@ def fixed_point_cdf(logits: Array, axis: int = -1) -> Array:
     Each row has the finest power-of-two grid on which its total fits, so the total exceeds 2^62.
     """
     framework = framework_of(logits, "logits")
-    order, rows, length = split_axis(logits, axis)
+    logits, rows, length = categories_last(logits, axis)
     table = (math.prod(rows), length)
     if framework.name == "mlx" and is_traced(logits):
         from tokensampler.backends import traced_cdf
 
-        scores = framework.float32_copy(logits).transpose(order).reshape(table)
+        scores = framework.float32_copy(logits).reshape(table)
         return traced_cdf.fixed_point_cdf(scores).reshape(*rows, length)
-    cdf = native.fixed_point_cdf(framework.read(logits).transpose(order).reshape(table))
+    cdf = native.fixed_point_cdf(framework.read(logits).reshape(table))
     return framework.from_numpy(cdf.reshape(*rows, length), logits)
 
 

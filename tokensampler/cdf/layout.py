@@ -8,7 +8,8 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from tokensampler.arrays import Array
+from tokensampler.arrays import Array, framework_of
+from tokensampler.arrays.tracing import mlx
 
 AXIS_LIMIT = 1 << 31  # exclusive, as in MLX
 
@@ -84,17 +85,29 @@ def _integer(name: str, value: SupportsIndex) -> int:
         raise TypeError(f"{name} must be an integer, but is {value!r}") from None
 
 
-def split_axis(logits: Array, axis: int) -> tuple[list[int], Shape, int]:
-    """The order of axes that puts the categories last, the shape of the rows, and their length."""
+def categories_last(logits: Array, axis: int) -> tuple[Array, Shape, int]:
+    """A view of the logits with the categories last, the shape of the rows, and their length.
+
+    This comes before any cast, which takes a large offset off float64 rows along the last axis.
+    """
     shape = tuple(logits.shape)
-    rows, order = list(shape), list(range(len(shape)))
     axis = _integer("axis", axis)
-    if not -len(rows) <= axis < len(rows):
+    if not -len(shape) <= axis < len(shape):
         raise IndexError(f"axis must be an axis of logits of shape {shape}, but is {axis}")
-    order.append(order.pop(axis))
-    length = rows.pop(axis)
-    check_length("logits", length, shape)
-    return order, tuple(rows), length
+    axis %= len(shape)
+    check_length("logits", shape[axis], shape)
+    if axis < len(shape) - 1:
+        logits = _move_last(logits, axis)
+    return logits, shape[:axis] + shape[axis + 1 :], shape[axis]
+
+
+def _move_last(array: Array, axis: int) -> Array:
+    name = framework_of(array).name
+    if name == "mlx":
+        mx = mlx()
+        stream = mx.cpu if array.dtype == mx.float64 else None  # no GPU has float64
+        return mx.moveaxis(array, axis, -1, stream=stream)
+    return array.movedim(axis, -1) if name == "torch" else np.moveaxis(array, axis, -1)
 
 
 def check_length(name: str, length: int, shape: Shape) -> None:
