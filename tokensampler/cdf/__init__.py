@@ -1,20 +1,24 @@
 """Many draws from one distribution, by searching its stored fixed-point CDF."""
 
+# Two of the array types that these functions are generic in are Any to our own mypy run.
+# mypy: no-warn-return-any
+
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tokensampler.arrays import Array, dtype_name, framework_of, to_numpy
+from tokensampler.arrays import dtype_name, framework_of, to_numpy
 from tokensampler.arrays.tracing import mlx
 from tokensampler.backends.cpu import cdf as native
 from tokensampler.backends.metal import search as metal
 from tokensampler.cdf.layout import Layout, Shape, categories_last, check_length, draw_layout
 from tokensampler.cdf.randomness import is_mlx, is_traced, seed_of, seed_or_key
+from tokensampler.typing import Array, ArrayT
 
 
 def categorical(
-    logits: Array,
+    logits: ArrayT,
     axis: int = -1,
     shape: Sequence[int] | None = None,
     num_samples: int | None = None,
@@ -22,7 +26,7 @@ def categorical(
     *,
     seed: int | None = None,
     replace: bool = True,
-) -> Array:
+) -> ArrayT:
     """Draw uint32 indices from softmax(logits), as `mx.random.categorical` does.
 
     M draws from N categories take O(N + M) memory. The first +inf wins, NaN is masked, and a row
@@ -66,7 +70,7 @@ def categorical(
     return framework.from_numpy(np.asarray(layout.from_rows(draws), order="C"), logits)
 
 
-def fixed_point_cdf(logits: Array, axis: int = -1) -> Array:
+def fixed_point_cdf(logits: ArrayT, axis: int = -1) -> ArrayT:
     """The inclusive uint64 CDF that `categorical` searches, with the categories last.
 
     Each row has the finest power-of-two grid on which its total fits, so the total exceeds 2^62.
@@ -83,7 +87,7 @@ def fixed_point_cdf(logits: Array, axis: int = -1) -> Array:
     return framework.from_numpy(cdf.reshape(*rows, length), logits)
 
 
-def categorical_search(cdf: Array, bits: Array) -> Array:
+def categorical_search(cdf: ArrayT, bits: Array) -> ArrayT:
     """For each word, the first index whose CDF value exceeds floor(word * total / 2^width).
 
     Args:
@@ -140,7 +144,7 @@ def _check_words(name: str, array: Array, *dtypes: str) -> None:
     framework_of(array, name)
     if dtype_name(array) not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, but has {array.dtype}")
-    if array.ndim == 0:
+    if not array.shape:
         raise ValueError(f"{name} must have at least one axis, but has shape ()")
 
 
