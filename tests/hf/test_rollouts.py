@@ -7,7 +7,7 @@ import pytest
 
 import tokensampler as ts
 from tests.hf.models import abc_model, by_hand, tiny_model
-from tests.support.tiny_models import EOS
+from tests.support.tiny_models import EOS, tiny_mlx_lm
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -93,6 +93,20 @@ def test_by_prompt_needs_ids(model, run):
     inputs = {"inputs_embeds": torch.ones(1, 2, 32, dtype=torch.float64)}
     with pytest.raises(ValueError, match="by_prompt=True needs the token ids"):
         run(model, ts.Sampler(seed=1), inputs, by_prompt=True)
+
+
+def test_by_prompt_gives_the_same_words_as_in_mlx_lm(model, encode):
+    pytest.importorskip("mlx_lm")
+    from tokensampler.mlx_lm import batch_generate
+
+    def sampler():  # all letters are equally likely, whatever the model
+        stages = [lambda tokens, scores: scores * 0, ts.AllowedTokens(range(97, 123))]
+        return ts.Sampler(stages=stages, seed=1)
+
+    prompts = [list(prompt.encode()) for prompt in PROMPTS]
+    options = {"by_prompt": True, "max_tokens": STEPS, "return_token_ids": True}
+    expected = batch_generate(*tiny_mlx_lm(), prompts, sampler(), **options).token_ids
+    assert through_generate(model, sampler(), encode(*PROMPTS), by_prompt=True) == expected
 
 
 def test_a_pickled_processor_keeps_its_options(model, encode):
