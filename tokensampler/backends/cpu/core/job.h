@@ -83,6 +83,8 @@ struct Outcome {
   float* scores = nullptr;
   double *temperature = nullptr, *surprise = nullptr, *entropy = nullptr;
   int64_t* kept = nullptr;
+
+  bool is_token_only() const { return !(mass || top || weights || scores || surprise || kept); }
 };
 
 struct Job {

@@ -31,8 +31,11 @@ inline void dynamic_temperature(Workspace& work, double low, double high, double
   temperature(work, low + (high - low) * power);
 }
 
-inline void top_p(Workspace& work, double p, double fewest, bool keep_ties) {
-  if (p < 1) keep_at_least(work, nucleus(work, share_word(p)), fewest, keep_ties);
+inline void top_p(Workspace& work, double p, double fewest, bool keep_ties,
+                  const ComingDraw* draw) {
+  if (p >= 1) return;
+  const std::optional<Cut> cut = nucleus(work, share_word(p), fewest > 1 ? nullptr : draw);
+  if (cut) keep_at_least(work, *cut, fewest, keep_ties);
 }
 
 inline void min_p(Workspace& work, double p, double fewest) {

@@ -40,22 +40,23 @@ inline int32_t draw_exactly(Workspace& work, size_t first, size_t end, Key key) 
 
 // With u = word / 2^64, the exact rule is: left if u * right < (1 - u) * left.
 inline bool bounds_go_left(Ledger& ledger, size_t low, size_t middle, size_t high, uint64_t word) {
-  constexpr double kSafe = 1 + 4 * Ledger::kSumError;
+  constexpr double kSafe = Ledger::kSafe;
+  constexpr double kOfLead = 0.75;  // narrow the gap a little further than would just do
   const double u = double(word) * 0x1p-64, v = (double(~word) + 1) * 0x1p-64;
   Bounds left = ledger.bounds(low, middle), right = ledger.bounds(middle, high);
   for (;;) {
     if (u * right.upper() * kSafe < v * left.lower) return true;
     if (u * right.lower >= v * left.upper() * kSafe) return false;
     const double lead = v * left.lower - u * right.lower;
-    if (std::abs(lead) <= 64 * Ledger::kSumError * (v * left.lower + u * right.lower)) {
+    if (std::abs(lead) <= Ledger::kTooClose * (v * left.lower + u * right.lower)) {
       return goes_left(word, ledger.exact(low, middle), ledger.exact(middle, high));
     }
     // Only the side that trails can overturn the lead, so only its gap has to shrink.
     if (lead > 0) {
-      ledger.tighten(middle, high, 0.75 * lead / u);
+      ledger.tighten(middle, high, kOfLead * lead / u);
       right = ledger.bounds(middle, high);
     } else {
-      ledger.tighten(low, middle, 0.75 * -lead / v);
+      ledger.tighten(low, middle, kOfLead * -lead / v);
       left = ledger.bounds(low, middle);
     }
   }

@@ -19,8 +19,22 @@ uint8_t fault(Row& row) {
 
 Key key_of(const Inputs& inputs) { return {inputs.seed, inputs.stream, inputs.position}; }
 
+// The draw, if it is all that the outcome needs of the row after this step.
+std::optional<ComingDraw> draw_after(size_t step, const Inputs& inputs, const Outcome& outcome,
+                                     double temperature) {
+  if (!outcome.is_token_only()) return std::nullopt;
+  while (++step < inputs.plan->steps.size()) {
+    const double value = inputs.settings[step * kSettingsPerStep];
+    if (inputs.plan->steps[step].op != Op::kTemperature || value == 0) return std::nullopt;
+    temperature = limit_factor(temperature * value);
+  }
+  return ComingDraw{key_of(inputs), temperature};
+}
+
 // `s` holds the step's settings, in the order that operations.py gives.
-void apply(Workspace& work, const Step& step, const double* s, const Inputs& in) {
+void apply(Workspace& work, size_t number, const Inputs& in, const Outcome& outcome) {
+  const Step& step = in.plan->steps[number];
+  const double* const s = in.settings + number * kSettingsPerStep;
   switch (step.op) {
     case Op::kBias: return bias(work.row, step);
     case Op::kAllow: return allow(work.row, step);
@@ -36,7 +50,10 @@ void apply(Workspace& work, const Step& step, const double* s, const Inputs& in)
     case Op::kTemperature: return temperature(work, s[0]);
     case Op::kDynamicTemperature: return dynamic_temperature(work, s[0], s[1], s[2]);
     case Op::kTopK: return s[0] > 0 ? keep_best(work, s[0], s[1] != 0) : void();
-    case Op::kTopP: return top_p(work, s[0], s[1], s[2] != 0);
+    case Op::kTopP: {
+      const std::optional<ComingDraw> draw = draw_after(number, in, outcome, work.row.temperature);
+      return top_p(work, s[0], s[1], s[2] != 0, draw ? &*draw : nullptr);
+    }
     case Op::kMinP: return min_p(work, s[0], s[1]);
     case Op::kTypical: return typical(work, s[0], s[1], s[2] != 0);
     case Op::kEpsilon: return epsilon(work, s[0], s[1]);
@@ -76,7 +93,7 @@ void sample(Workspace& work, const Outcome& outcome, size_t number, RowView view
   if (inputs.mask.given) row.apply_mask(inputs.mask);
   for (size_t i = 0; i < steps.size(); ++i) {
     if (steps[i].kind != Kind::kEdit && steps[i].kind != Kind::kMemory && fault(row)) break;
-    apply(work, steps[i], inputs.settings + i * kSettingsPerStep, inputs);
+    apply(work, i, inputs, outcome);
   }
 
   double state = inputs.state;

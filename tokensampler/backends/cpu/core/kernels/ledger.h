@@ -18,19 +18,26 @@ class Ledger {
  public:
   // Adding up to 2^17 doubles is off by less than this share.
   static constexpr double kSumError = 0x1p-32;
+  static constexpr double kSafe = 1 + 4 * kSumError;  // covers a comparison of two such sums
+  // Bounds so close, as a share, could go on failing to decide, so exact sums take over.
+  static constexpr double kTooClose = 64 * kSumError;
 
   // A block holds its known score, and 128 weights that exceed its maximum's by a last bit at most.
-  void open(Row& row) {
+  // Scores from `ceiling` up are left out, for a caller that has summed them itself.
+  void open(Row& row, float ceiling = kInfinity) {
     constexpr float kSettledBits = 8;  // blocks so near the top hold most of the mass
-    row_ = &row;
+    row_ = &row, ceiling_ = ceiling;
     const Scale scale = row.scale();
     const float* const known = row.known_maxima(scale.top - kSettledBits / scale.factor);
     double *const lower = lower_.reserve(row.blocks()), *const gap = gap_.reserve(row.blocks());
     std::fill_n(gap + row.blocks(), kLanes, 0.0);  // `refine` reads whole vectors from any block
+    const Floats heaviest = scale.weight(splat(std::min(ceiling, scale.top)));
     scale.each_weight(row.maxima(), row.blocks(), [&](size_t block, Floats weights) {
-      const Floats top = round(weights);
+      const Floats score = load(known + block);
+      const Ints is_whole = load(row.maxima() + block) < ceiling;
+      const Floats top = is_whole ? round(weights) : heaviest;
       float both[2 * kLanes];
-      store(both, or_zero(load(known + block) > -kInfinity, top));
+      store(both, or_zero(is_whole & (score > -kInfinity), top));
       store(both + kLanes, (top + min(top, splat(1))) * (kBlock + kLastBits));
       for (int i = 0; i < kLanes; i += kHalf) {
         store(lower + block + i, read_doubles(both + i));
@@ -80,6 +87,17 @@ class Ledger {
     return total;
   }
 
+  TS_INLINE const float* read(size_t block) {
+    const float* const scores = row_->read(block);
+    if (row_->maxima()[block] < ceiling_) return scores;
+    TS_UNROLL
+    for (size_t i = 0; i < kBlock; i += kLanes) {
+      const Floats x = load(scores + i);
+      store(below_ceiling_ + i, x < ceiling_ ? x : splat(-kInfinity));
+    }
+    return below_ceiling_;
+  }
+
   // Brings the gap of each block within the bar, by the cheapest means that can.
   void refine(size_t begin, size_t end, double bar) {
     const double* const gap = gap_.data();
@@ -96,7 +114,7 @@ class Ledger {
     count = estimate<Quality::kClose>(estimate<Quality::kRough>(count, bar), bar);
     const Scale scale = row_->scale();
     for (size_t i = 0; i < count; ++i) {
-      const Mass mass = exact_mass(row_->read(loose[i]), kBlock, scale);
+      const Mass mass = exact_mass(read(loose[i]), kBlock, scale);
       expect(mass < Mass(kHeaviestBlock));
       lower_[loose[i]] = double(int64_t(mass)), gap_[loose[i]] = 0;
     }
@@ -114,12 +132,13 @@ class Ledger {
       // The block is written to both lists and counted in one, which takes no branch.
       const int32_t block = loose[i];
       chosen[tried] = block, loose[left] = block;
-      const bool may_do = 2 * estimate_error<kQuality>(lower[block]) <= bar;
+      const double likely_mass = std::max(lower[block], gap[block] / kBlock);
+      const bool may_do = 2 * estimate_error<kQuality>(likely_mass) <= bar;
       tried += may_do, left += !may_do;
     }
     const Scale scale = row_->scale();
     for (size_t i = 0; i < tried; ++i) {
-      estimates[i] = estimate_mass<kQuality>(row_->read(chosen[i]), scale);
+      estimates[i] = estimate_mass<kQuality>(read(chosen[i]), scale);
     }
     for (size_t i = 0; i < tried; ++i) {
       const int32_t block = chosen[i];
@@ -133,6 +152,8 @@ class Ledger {
   }
 
   Row* row_ = nullptr;
+  float ceiling_ = kInfinity;
+  alignas(64) float below_ceiling_[kBlock];
   Scratch<int32_t> loose_, chosen_;
   Scratch<float> estimates_;
   Scratch<double> lower_, gap_;  // a block's mass is below 2^48, so a double holds it exactly

@@ -1,8 +1,9 @@
 // The top-p cut: the shortest prefix of the ranking whose mass exceeds mulhi(share, total).
 #pragma once
 
+#include "core/kernels/early.h"
 #include "core/kernels/measures.h"
-#include "core/kernels/workspace.h"
+#include "core/kernels/ranks.h"
 
 namespace tokensampler::TS_ISA {
 
@@ -51,77 +52,161 @@ inline Cut nucleus_in_band(Workspace& work, uint64_t share, float low, float hig
   return {edge.value, row.id(band.ids[edge.index])};
 }
 
-// For a nucleus too large to gather. A sample of the row guesses the scores below which lie a
-// little less, and a little more, than the mass to be dropped; light tokens sample well.
-inline Cut wide_nucleus(Workspace& work, uint64_t share, double least_total) {
-  constexpr size_t kSamples = 2048;
+// For a nucleus too large to gather. The sample guesses the scores below which lie a little less,
+// and a little more, than the mass to be dropped. Without a `total`, it guesses that too.
+inline Cut wide_nucleus(Workspace& work, uint64_t share, std::optional<double> total) {
   constexpr double kMargin = 1.2;
-  Row& row = work.row;
-  const size_t step = row.size() / kSamples | 1;
-  List& sample = row.new_list(row.size() / step + 1);
-  for (size_t index = step / 2; index < row.size(); index += step) sample.push(row.at(index), 0);
-  sample.finish();
-  const float* weights = sample.weigh(row.scale(), work.weights);
-  const double sampled = double(total_of(weights, sample.size));
-  const bool total_is_known = work.ledger.bounds(0, row.blocks()).gap < least_total;
-  const double total = total_is_known ? least_total / double(step) : sampled;
+  constexpr size_t kSampleSize = 2048;
+  Sample& sample = work.sample;
+  sample.take(work.row, kSampleSize);
+  const double sampled = double(total_of(sample.weights(), sample.size()));
+  const double dropped =
+      double(~share) * 0x1p-64 * (total ? *total / sample.stands_for() : sampled);
   const auto score_at = [&](double margin, float otherwise) {
-    const double bar = sampled - margin * (double(~share) * 0x1p-64) * total - 1;
+    const double bar = sampled - margin * dropped - 1;
     if (bar < 0 || bar >= sampled) return otherwise;
-    return work.selector.by_mass(sample.scores.data(), weights, sample.size, Mass(bar)).value;
+    return work.selector.by_mass(sample.scores(), sample.weights(), sample.size(), Mass(bar)).value;
   };
   const float low = score_at(1 / kMargin, -kFloatMax);
   return nucleus_in_band(work, share, low, score_at(kMargin, kFloatMax));
 }
 
-// The cut, if it lies within this head of the ranking. The total has to be known only so well that
-// its lower and its upper bound give the same token.
-inline std::optional<Cut> nucleus_in_head(Workspace& work, uint64_t share, const List& head,
-                                          const float* weights, Mass head_mass, Bounds& total) {
-  Ledger& ledger = work.ledger;
-  const size_t blocks = work.row.blocks();
-  const double p = double(share) * 0x1p-64, safe = 1 + 4 * Ledger::kSumError;
-  for (;; total = ledger.bounds(0, blocks)) {
-    const bool exact = total.gap <= total.lower * 64 * Ledger::kSumError;
-    const Mass bar = exact ? mulhi(share, ledger.exact(0, blocks)) : Mass(p * total.lower / safe);
-    if (head_mass <= bar) return std::nullopt;
-    const Edge edge = work.selector.by_mass(head.scores.data(), weights, head.size, bar);
-    if (exact || double(edge.through) > p * total.upper() * safe) {
-      return Cut{edge.value, head.ids[edge.index]};
-    }
-    const double room = std::max(0.6 * double(edge.through - bar), weights[edge.index] / 8.0);
-    ledger.tighten(0, blocks, std::min(room / p, total.gap / 4));
+// The row's mass: what lies above the ledger's ceiling, which is exact, and the ledger's bounds.
+struct Total {
+  Ledger& ledger;
+  size_t blocks;
+  Mass above = 0;
+
+  Bounds bounds() const {
+    const Bounds below = ledger.bounds(0, blocks);
+    return {below.lower + double(above), below.gap};
+  }
+  void tighten(double gap) { ledger.tighten(0, blocks, gap); }
+  Mass exact() { return above + ledger.exact(0, blocks); }
+};
+
+// The tokens from some score up, with their weights.
+struct Head {
+  const List& tokens;
+  const float* weights;
+  Mass mass;
+};
+
+// Narrows the bounds on the total until they show whether the head holds the cut. A head that only
+// just does counts as too short, since gathering more costs less than proving that.
+inline bool holds_the_cut(const Head& head, uint64_t share, Total& mass) {
+  constexpr double kLeastSlack = 0.1;  // as a share of the mass to be dropped
+  constexpr double kOfSlack = 0.5;
+  const double p = double(share) * 0x1p-64;
+  for (;;) {
+    const Bounds total = mass.bounds();
+    const double slack = double(head.mass) - p * total.lower * Ledger::kSafe;
+    if (slack <= kLeastSlack * (1 - p) * total.lower) return false;
+    if (slack > total.gap) return true;
+    mass.tighten(kOfSlack * slack);
   }
 }
 
-inline Cut nucleus(Workspace& work, uint64_t share) {
-  Row& row = work.row;
+// The cut in a head that holds it, or nothing if the row is down to the token of the coming draw.
+// The total has to be known only so well that its lower and its upper bound give the same token.
+inline std::optional<Cut> nucleus_in_head(Workspace& work, uint64_t share, const Head& head,
+                                          Total& mass, const ComingDraw* draw) {
+  // How far to narrow the gap at a time: to this much of the room that the edge token leaves, but
+  // not below this much of its weight, and always by this factor. These move only the time taken.
+  constexpr double kOfRoom = 0.6, kOfWeight = 1.0 / 8, kLeastNarrowing = 4;
+  const double p = double(share) * 0x1p-64;
+  const List& tokens = head.tokens;
+  for (;; draw = nullptr) {
+    const Bounds total = mass.bounds();
+    const bool exact = total.gap <= total.lower * Ledger::kTooClose;
+    const Mass bar = exact ? mulhi(share, mass.exact()) : Mass(p * total.lower / Ledger::kSafe);
+    const Edge edge = work.selector.by_mass(tokens.scores.data(), head.weights, tokens.size, bar);
+    const Cut narrow = {edge.value, tokens.ids[edge.index]};
+    if (exact || double(edge.through) > p * total.upper() * Ledger::kSafe) return narrow;
+    if (const auto token = draw ? draw_early(work, tokens, narrow, *draw) : std::nullopt) {
+      return keep_only(work.row, *token), std::nullopt;
+    }
+    const double room =
+        std::max(kOfRoom * double(edge.through - bar), kOfWeight * head.weights[edge.index]);
+    mass.tighten(std::min(room / p, total.gap / kLeastNarrowing));
+  }
+}
+
+// The highest exponent up to `floor` below which, by the sample, less than `mass` lies.
+inline double guess_floor(const Sample& sample, Scale scale, double floor, double mass) {
+  constexpr double kFirstStep = 8, kLastStep = 0.25;
+  const auto too_high = [&](double exponent) {
+    return sample.mass_below(scale.top + float(exponent) / scale.factor) > mass;
+  };
+  if (!too_high(floor)) return floor;
+  for (double step = kFirstStep; step >= kLastStep; step /= 2) {
+    if (too_high(floor - step)) floor -= step;
+  }
+  return floor - kLastStep;
+}
+
+// Roughly the least that the row's mass can be.
+inline double mass_of_maxima(Row& row) {
   const Scale scale = row.scale();
-  if (row.size() <= 2 * Row::kFewTokens) {
-    const List& all = *row.gather(Cut{});
-    const float* weights = all.weigh(scale, work.weights);
-    const Mass bar = mulhi(share, total_of(weights, all.size));
-    const Edge edge = work.selector.by_mass(all.scores.data(), weights, all.size, bar);
-    return {edge.value, all.ids[edge.index]};
-  }
+  Floats sums = {};
+  scale.each_weight(row.maxima(), row.blocks(), [&](size_t, Floats weights) { sums += weights; });
+  return row.maxima_are_bounds() ? kTopWeight : sum_of_lanes(sums);
+}
 
-  work.ledger.open(row);
-  Bounds total = work.ledger.bounds(0, row.blocks());
-  const bool flat = total.lower > 64.0 * kTopWeight;  // so many blocks come near the top score
-  const double dropped = double(~share) * 0x1p-64;
+inline Cut nucleus_of_few(Workspace& work, uint64_t share) {
+  const List& all = *work.row.gather(Cut{});
+  const float* weights = all.weigh(work.row.scale(), work.weights);
+  const Mass bar = mulhi(share, total_of(weights, all.size));
+  const Edge edge = work.selector.by_mass(all.scores.data(), weights, all.size, bar);
+  return {edge.value, all.ids[edge.index]};
+}
 
-  // Gather ever lighter tokens. The more mass is still missing, the further the next step goes.
-  double floor = std::min(std::log2(dropped * total.lower) - kWeightBits - 3, 0.0);
-  while (!flat && floor > kLowestExponent) {
-    const List* head = row.gather({score_floor(scale, float(floor))}, row.size() / 4);
-    if (!head) break;
-    const float* weights = head->weigh(scale, work.weights);
-    const Mass mass = total_of(weights, head->size);
-    if (const auto cut = nucleus_in_head(work, share, *head, weights, mass, total)) return *cut;
-    const double missing = std::max((1 - double(mass) / total.lower) / dropped, 1.0);
-    floor -= std::min(1.5 + 3 * std::log2(missing), 6.0);
+// Gathers ever lighter tokens until they hold the cut, and then answers as `nucleus_in_head` does.
+// The constants were found by timing real rows, and no result depends on them.
+inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingDraw* draw) {
+  constexpr double kFlat = 64;      // so many times the top weight in the blocks' maxima alone
+  constexpr double kFirstBits = 4;  // the first head reaches so far below the mass to be dropped
+  constexpr double kLeastStep = 1.5, kStepPerBitMissing = 3, kLongestStep = 6;  // in bits
+  constexpr double kLeftOut = 0.55;  // the sample aims to leave this much of the dropped mass out
+  constexpr size_t kSampleSize = 1024;
+
+  Row& row = work.row;
+  if (row.size() <= 2 * Row::kFewTokens) return nucleus_of_few(work, share);
+  const Scale scale = row.scale();
+  const double dropped = double(~share) * 0x1p-64, least = mass_of_maxima(row);
+  if (least > kFlat * kTopWeight) return wide_nucleus(work, share, {});
+
+  const size_t most = row.size() / 3;
+  Total total = {work.ledger, row.blocks()};
+  std::optional<double> guessed_total;
+  double floor = std::min(std::log2(dropped * least) - kWeightBits - kFirstBits, 0.0);
+  while (floor > kLowestExponent) {
+    const float score = score_floor(scale, float(floor));
+    const List* tokens = row.gather({score}, most);
+    if (!tokens) break;
+    const float* weights = tokens->weigh(scale, work.weights);
+    const Head head = {*tokens, weights, total_of(weights, tokens->size)};
+    // An estimate's error is a share of its mass, so the ledger is for the tail alone.
+    if (!guessed_total || total.bounds().gap > kLeftOut * dropped * *guessed_total) {
+      work.ledger.open(row, score), total.above = head.mass;
+    }
+    if (holds_the_cut(head, share, total)) return nucleus_in_head(work, share, head, total, draw);
+
+    const double lower = total.bounds().lower;
+    const double missing = std::max((1 - double(head.mass) / lower) / dropped, 1.0);
+    const double step =
+        std::min(kLeastStep + kStepPerBitMissing * std::log2(missing), kLongestStep);
+    if (guessed_total) {
+      floor -= step;
+      continue;
+    }
+    Sample& sample = work.sample;
+    sample.take(row, kSampleSize);
+    guessed_total = std::max(double(head.mass) + sample.mass_below(score), lower);
+    floor = guess_floor(sample, scale, floor - step, kLeftOut * dropped * *guessed_total);
+    if (sample.count_from(scale.top + float(floor) / scale.factor) > double(most)) break;
   }
-  return wide_nucleus(work, share, total.lower);
+  return wide_nucleus(work, share, guessed_total);
 }
 
 }  // namespace tokensampler::TS_ISA

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/kernels/ledger.h"
+#include "core/kernels/sample.h"
 #include "core/kernels/select.h"
 
 namespace tokensampler::TS_ISA {
@@ -14,7 +15,8 @@ struct Workspace {
   Row row;
   Ledger ledger;
   Selector selector;
-  Scratch<float> weights, values;
+  Sample sample;
+  Scratch<float> weights, values, doubtful;
   Scratch<Mass> cdf;
   std::vector<Cut> ranked;
   Tokens recent, found;
