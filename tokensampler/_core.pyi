@@ -10,19 +10,6 @@ def thread_limit() -> int: ...
 
 def set_thread_limit(arg: int, /) -> None: ...
 
-class Position:
-    def __init__(self) -> None: ...
-
-    def take(self) -> int: ...
-
-    def give_back(self, arg: int, /) -> None: ...
-
-    @property
-    def next(self) -> int: ...
-
-    @next.setter
-    def next(self, arg: int, /) -> None: ...
-
 class History:
     """Token ids, and what the steps keep about them."""
 
@@ -42,6 +29,24 @@ class Plan:
     """A plan.Plan, converted once."""
 
     def __init__(self, steps: Sequence[tuple[int, int, Sequence[int], Sequence[float]]], settings: Sequence[float], settings_rows: int, reach: int, needs_history: bool) -> None: ...
+
+class Position:
+    def __init__(self) -> None: ...
+
+    def take(self) -> int: ...
+
+    def give_back(self, arg: int, /) -> None: ...
+
+    def run(self, plan: object, scores: object | None, seed: int, tokens: object | None, mask: object | None, on_fault: object) -> object:
+        """
+        The tokens of `run` at the next position, or None, with no position used, as there.
+        """
+
+    @property
+    def next(self) -> int: ...
+
+    @next.setter
+    def next(self, arg: int, /) -> None: ...
 
 def run(plans: Plan | Sequence[Plan | None], scores: object, is_read: bool, seed: object, stream: object, position: object, generated: object, tokens: object, mask: object, state: object, want: tokensampler.plan.Want | None, on_fault: Callable[[numpy.typing.NDArray[numpy.uint8]], None] | None, settings: object = None, given: object = None, drafts: Sequence[int] | None = None) -> tokensampler.plan.Outcome | None:
     """

@@ -256,7 +256,9 @@ class Generation:
         """Append the token at this place of a back end's array, with the state after it."""
         if type(tokens) is np.int64:
             token = int(tokens)
-        elif type(tokens) is np.ndarray or self._matcher:
+        elif type(tokens) is np.ndarray:
+            token = tokens.item(place)
+        elif self._matcher:
             token = to_numpy(tokens).item(place)
         else:
             token = None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
 from tokensampler.arrays import Array, dtype_name, tokens_like
-from tokensampler.backends.request import Request, key_part, one_key
+from tokensampler.backends.request import key_part, one_key
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.choice import Choice
 from tokensampler.engine.engine import Engine, new_request
@@ -22,7 +22,6 @@ from tokensampler.engine.invalid import Watch
 from tokensampler.engine.locks import Lock
 from tokensampler.engine.prompts import PromptCounts, prompt_seed
 from tokensampler.generation import Generation
-from tokensampler.plan import Outcome, Want
 from tokensampler.presets.generation_config import read_settings, stages_from_config
 from tokensampler.presets.keywords import KEYWORDS, stages_from_keywords
 from tokensampler.results.draw import Draw, make_draw, want_for
@@ -171,6 +170,11 @@ class Sampler:
         """
         if last:
             scores = _last_position(scores)
+        if type(scores) is np.ndarray and type(self._seed) is int and self._engine.direct:
+            engine = self._engine
+            ids = self._position.run(engine.direct, scores, self._seed, tokens, mask, engine.see)
+            if ids is not None:
+                return ids  # type: ignore[return-value]
         if self._chain.memory:
             return self._call_with_memory(scores, tokens, mask)
         seed, count = self._seed, self._position.take()
@@ -475,11 +479,6 @@ class Sampler:
             outcome = self._engine.run(scores, seed, None, position, count, tokens, mask, state)
             self._state, self._position.next = outcome.state, count + 1
         return tokens_like(outcome.token, scores)
-
-    def _run(self, request: Request, want: Want) -> Outcome:
-        outcome = self._chain.run(self._engine.backend, request, want)
-        self._engine.watch.see(outcome.status)
-        return outcome
 
     def _arguments(self) -> dict[str, Any]:
         """The arguments that make this sampler, less those at their defaults."""

@@ -34,6 +34,8 @@ class MLX:
     def read(self, scores: Array) -> NDArray[Any]:
         self.evaluate(scores)
         view = memoryview(scores)
+        if view.format in ("f", "e"):
+            return np.asarray(view)
         if view.format != "bfloat16":
             return NUMPY.read(np.asarray(view))
         if view.c_contiguous:  # then no further operation has to go through MLX's queue
@@ -60,9 +62,11 @@ class MLX:
         return self.mx.array(np.asarray(values))
 
     def tokens(self, ids: Array, like: Array) -> Array:
-        if isinstance(ids, (np.ndarray, np.generic)):
-            return self.mx.array(np.asarray(ids, np.uint32))
-        return ids
+        if not isinstance(ids, (np.ndarray, np.generic)):
+            return ids
+        if ids.size == 1:  # MLX takes it faster from Python than from NumPy
+            return self.mx.array(ids.tolist(), self.mx.uint32)
+        return self.mx.array(np.asarray(ids, np.uint32))
 
     def join(self, parts: Sequence[Array]) -> Array:
         return self.mx.concatenate(list(parts))

@@ -18,15 +18,20 @@ PLAIN = Chain([], None)
 
 
 class Engine:
-    """A chain, the name of its back end, and its policy for bad rows."""
+    """A chain, the name of its back end, and its policy for bad rows.
+
+    Attributes:
+        plan, native: the chain as one plan, unless it has hooks or is for the reference.
+        direct: the same native plan, unless a GPU has been asked for.
+    """
 
     def __init__(self, chain: Chain, backend: str, watch: Watch) -> None:
         check_name(backend)
         self.chain, self.backend, self.watch = chain, backend, watch
         self.plan: Plan | None = None if chain.hooks or backend == "reference" else chain.plans[0]
         self.native = None if self.plan is None else cpu.native_plan(self.plan)
-        self._direct = self.native if backend in ("auto", "cpu") else None
-        self._see = watch.see
+        self.direct = self.native if backend in ("auto", "cpu") else None
+        self.see = watch.see
 
     def run(
         self,
@@ -45,24 +50,26 @@ class Engine:
         The native core reads the usual forms of them as they are. A request is built only for
         hooks, for another back end, or for forms that have to be checked or broadcast first.
         """
-        plan, host = self._direct, None
+        plan, host = self.direct, None
         if plan is not None:
             past = tokens.known if type(tokens) is Text and not tokens.pending else tokens
-            if outcome := _core.run(
+            if type(scores) is np.ndarray and (outcome := _core.run(
                 plan, scores, False, seed, stream, position, generated, past, mask, state,
-                want, self._see,
-            ):  # fmt: skip
+                want, self.see,
+            )):  # fmt: skip
                 return outcome
             framework = framework_of(scores)
             if stays_on_cpu(self.backend, framework):
                 check_shape(scores.shape)
                 host = framework.read(scores)
                 seed = framework.fresh_seed() if seed is None else seed
-                if past is not None or mask is not None:
-                    past, mask = _on_host(past), _on_host(mask)
+                if past is not None and type(past) is not _core.History:
+                    past = _on_host(past)
+                if mask is not None:
+                    mask = _on_host(mask)
                 if outcome := _core.run(
                     plan, host, True, seed, stream, position, generated, past, mask, state,
-                    want, self._see,
+                    want, self.see,
                 ):  # fmt: skip
                     return outcome
         request = new_request(
@@ -76,7 +83,7 @@ class Engine:
         """As `run`, with bad rows left to the caller."""
         outcome = self.chain.run(self.backend, request, want)
         if request.framework.name == "numpy":
-            outcome.token = outcome.token[()]
+            outcome.token, outcome.status = outcome.token[()], outcome.status[()]
         return outcome
 
     def model_logprob(self, scores: Array, tokens: Array) -> Array:

@@ -66,15 +66,15 @@ def _want(top: int, weights: bool) -> Want:
 
 
 def make_draw(outcome: Outcome, scores: ArrayT, logprobs: int | None) -> Draw[ArrayT]:
-    framework, status = framework_of(scores), outcome.status
-    if isinstance(status, (np.ndarray, np.generic)):
-        status = framework.from_numpy(status, scores)
-    draw = Draw(framework.tokens(outcome.token, scores), status, outcome.state)
+    draw = Draw(outcome.token, outcome.status, outcome.state)
     if logprobs is not None:
-        logprob, ids, top = _core.logprobs(outcome, int(logprobs))
-        draw.logprob = framework.from_numpy(logprob, scores)
-        draw.top_tokens = framework.from_numpy(ids, scores)
-        draw.top_logprobs = framework.from_numpy(top, scores)
+        draw.logprob, draw.top_tokens, draw.top_logprobs = _core.logprobs(outcome, int(logprobs))
+    if type(scores) is not np.ndarray:
+        framework = framework_of(scores)
+        draw.token = framework.tokens(draw.token, scores)
+        for name in "status", "logprob", "top_tokens", "top_logprobs":
+            if isinstance(values := getattr(draw, name), (np.ndarray, np.generic)):
+                setattr(draw, name, framework.from_numpy(values, scores))
     if outcome.weights is not None:
         draw.probs = np.asarray(outcome.weights / outcome.mass[..., None])
     return draw

@@ -42,9 +42,11 @@ nb::tuple logprobs(nb::handle outcome, size_t count) {
   *std::copy_n(PyArray_DIMS(masses), rank, shape) = count;
   float *chosen, *top;
   int64_t* top_ids;
-  const nb::tuple result =
-      nb::make_tuple(new_array(rank, shape, chosen), new_array(rank + 1, shape, top_ids),
-                     new_array(rank + 1, shape, top));
+  float alone;
+  const nb::object chosen_array =
+      rank ? new_array(rank, shape, chosen) : (chosen = &alone, nb::none());
+  const nb::object ids_result = new_array(rank + 1, shape, top_ids);
+  const nb::object top_result = new_array(rank + 1, shape, top);
   for (size_t row = 0; row < rows; ++row) {
     chosen[row] = logprob(weight[row], mass[row]);
     for (size_t i = 0; i < count; ++i) {
@@ -53,7 +55,7 @@ nb::tuple logprobs(nb::handle outcome, size_t count) {
       *top++ = logprob(own, mass[row]);
     }
   }
-  return result;
+  return nb::make_tuple(rank ? chosen_array : new_scalar(alone), ids_result, top_result);
 }
 
 }  // namespace

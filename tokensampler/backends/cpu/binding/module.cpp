@@ -1,6 +1,4 @@
 #define TS_IMPORTS_NUMPY
-#include <atomic>
-
 #include "binding/numpy.h"
 #include "core/threads.h"
 
@@ -13,19 +11,6 @@ void bind_mlx_seed(nb::module_& module);
 void bind_categorical(nb::module_& module);
 
 namespace {
-
-// A sampler's position. Threads can share it, for less than a Python lock costs.
-struct Position {
-  std::atomic<uint64_t> next{0};
-
-  uint64_t take() { return next++; }
-
-  // Undoes take(), unless another thread has moved on.
-  void give_back(uint64_t position) {
-    uint64_t expected = position + 1;
-    next.compare_exchange_strong(expected, position);
-  }
-};
 
 void raise_if_interrupted() {
   const nb::gil_scoped_acquire locked;
@@ -42,13 +27,6 @@ NB_MODULE(_core, module) {
   set_interrupt_check(raise_if_interrupted);
   module.def("thread_limit", &thread_limit);
   module.def("set_thread_limit", &set_thread_limit);
-  nb::class_<Position>(module, "Position")
-      .def(nb::init<>())
-      .def("take", &Position::take)
-      .def("give_back", &Position::give_back)
-      .def_prop_rw(
-          "next", [](const Position& position) { return position.next.load(); },
-          [](Position& position, uint64_t next) { position.next = next; });
   bind_history(module);
   bind_sampler(module);
   bind_logprobs(module);

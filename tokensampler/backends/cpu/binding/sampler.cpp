@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "binding/arguments.h"
 
@@ -29,18 +30,55 @@ void make_plan(Plan* place, const std::vector<StepFields>& steps, std::vector<do
   new (place) Plan(std::move(plan));
 }
 
+// Each row's token and status. Those of a row by itself are NumPy scalars, which cost less.
+class Drawn {
+ public:
+  explicit Drawn(Job& job) : job_(job) {
+    const Scores& scores = job.batch.scores;
+    job.outcome.token = &token_, job.outcome.status = &status_;
+    if (scores.rank == 1) return;
+    tokens_ = new_array(scores.rank - 1, scores.shape, job.outcome.token);
+    if (scores.rows() > 1) make_statuses();
+  }
+
+  void run(nb::handle on_fault) {
+    {
+      const nb::gil_scoped_release unlocked;
+      tokensampler::run(job_);
+    }
+    const uint8_t* const status = job_.outcome.status;
+    const bool is_sound =
+        std::all_of(status, status + job_.batch.scores.rows(), std::logical_not());
+    if (!is_sound && !on_fault.is_none()) on_fault(statuses());
+  }
+
+  nb::object tokens() const { return tokens_ ? tokens_ : new_scalar(token_); }
+
+  nb::object statuses() {
+    if (!tokens_) return new_scalar(status_);
+    if (!statuses_)
+      make_statuses(), std::fill_n(job_.outcome.status, job_.batch.scores.rows(), status_);
+    return statuses_;
+  }
+
+ private:
+  void make_statuses() {
+    statuses_ = new_array(job_.batch.scores.rank - 1, job_.batch.scores.shape, job_.outcome.status);
+  }
+
+  Job& job_;
+  nb::object tokens_, statuses_;
+  int64_t token_ = 0;
+  uint8_t status_ = 0;
+};
+
 // A plan.Outcome, and the places in it that the kernels fill.
 class Result {
  public:
   Result(const Scores& scores, Outcome& places)
       : object(owned(outcome_type->tp_new(outcome_type, no_arguments, nullptr))),
         scores_(scores),
-        places_(places) {
-    places.token = &token_, places.status = &status_;
-    if (scores.rank == 1) return;
-    set(token_name, new_array(scores.rank - 1, scores.shape, places.token));
-    set(status_name, new_array(scores.rank - 1, scores.shape, places.status));
-  }
+        places_(places) {}
 
   // An array with the leading shape of the scores, and then this many items if that is not 0.
   template <class T>
@@ -67,24 +105,15 @@ class Result {
     if (wants("spread")) add("entropy", places_.entropy), add("kept", places_.kept);
   }
 
-  // Says whether every row is sound.
-  bool finish() {
-    if (scores_.rank == 1)
-      set(token_name, new_scalar(token_)), set(status_name, new_scalar(status_));
-    return std::all_of(places_.status, places_.status + scores_.rows(), std::logical_not());
+  void set(PyObject* name, nb::handle value) {
+    if (PyObject_SetAttr(object.ptr(), name, value.ptr())) throw nb::python_error();
   }
 
   const nb::object object;
 
  private:
-  void set(PyObject* name, nb::handle value) {
-    if (PyObject_SetAttr(object.ptr(), name, value.ptr())) throw nb::python_error();
-  }
-
   const Scores& scores_;
   Outcome& places_;
-  int64_t token_ = 0;
-  uint8_t status_ = 0;
 };
 
 nb::object run_call(nb::handle plans, nb::handle scores, bool is_read, nb::handle seed,
@@ -102,12 +131,44 @@ nb::object run_call(nb::handle plans, nb::handle scores, bool is_read, nb::handl
   Result result(job.batch.scores, job.outcome);
   if (read.has_memory()) result.add("state", job.outcome.state);
   if (!want.is_none()) result.add_wanted(want);
-  {
-    const nb::gil_scoped_release unlocked;
-    run(job);
-  }
-  if (!result.finish() && !on_fault.is_none()) on_fault(result.object.attr(status_name));
+  Drawn drawn(job);
+  drawn.run(on_fault);
+  result.set(token_name, drawn.tokens()), result.set(status_name, drawn.statuses());
   return result.object;
+}
+
+// A sampler's position. Threads can share it, for less than a Python lock costs.
+struct Position {
+  std::atomic<uint64_t> next{0};
+
+  uint64_t take() { return next++; }
+
+  // Undoes take(), unless another thread has moved on.
+  void give_back(uint64_t position) {
+    uint64_t expected = position + 1;
+    next.compare_exchange_strong(expected, position);
+  }
+};
+
+// `run_call` at the next position, for the tokens alone.
+nb::object run_next(Position& position, nb::handle plan, nb::handle scores, uint64_t seed,
+                    nb::handle tokens, nb::handle mask, nb::handle on_fault) {
+  Job job;
+  Arguments read(job.batch, false);
+  if (!(read.scores(scores, false) && read.plans(plan, nb::none()) && !read.has_memory() &&
+        read.mask(mask) && read.tokens(tokens))) {
+    return nb::none();
+  }
+  Drawn drawn(job);
+  job.batch.seeds.all = seed, job.batch.number_streams = true;
+  job.batch.positions.all = job.batch.generated.all = position.take();
+  try {
+    drawn.run(on_fault);
+  } catch (...) {
+    position.give_back(job.batch.positions.all);
+    throw;
+  }
+  return drawn.tokens();
 }
 
 }  // namespace
@@ -122,6 +183,16 @@ void bind_sampler(nb::module_& module) {
   nb::class_<Plan>(module, "Plan", "A plan.Plan, converted once.")
       .def("__init__", &make_plan, "steps"_a, "settings"_a, "settings_rows"_a, "reach"_a,
            "needs_history"_a);
+  nb::class_<Position>(module, "Position")
+      .def(nb::init<>())
+      .def("take", &Position::take)
+      .def("give_back", &Position::give_back)
+      .def("run", &run_next, "plan"_a, "scores"_a.none(), "seed"_a, "tokens"_a.none(),
+           "mask"_a.none(), "on_fault"_a,
+           "The tokens of `run` at the next position, or None, with no position used, as there.")
+      .def_prop_rw(
+          "next", [](const Position& position) { return position.next.load(); },
+          [](Position& position, uint64_t next) { position.next = next; });
   module.def(
       "run", &run_call, "plans"_a, "scores"_a.none(), "is_read"_a, "seed"_a.none(),
       "stream"_a.none(), "position"_a.none(), "generated"_a.none(), "tokens"_a.none(),
