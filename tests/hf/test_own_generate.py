@@ -106,6 +106,16 @@ def test_an_assistant_changes_no_window(run):
     assert transcribe(run, sampler, 2, assistant_model=assistant) == transcribe(run, sampler, 2)
 
 
+@both_ways
+def test_without_a_seed_each_window_takes_one_from_torch(run):
+    model = tiny_whisper()
+    torch.manual_seed(0)
+    together = transcribe(run, ts.Sampler(), 1, 2, model=model)
+    torch.manual_seed(0)
+    first, second = (transcribe(run, ts.Sampler(), *w, model=model) for w in [(1, 1), (1,)])
+    assert together == [first[0], first[1] + second[0]]
+
+
 def test_the_seed_that_was_taken_replays_all_windows():
     model, (features, mask), progress = tiny_whisper(), clips(1, 2), []
     options = {"attention_mask": mask, "return_timestamps": True}

@@ -159,7 +159,7 @@ class Call:
         elif self._stock or self._continues(ids):
             return self.windows.decoding
         else:
-            self.windows.next(self._loop(ids))
+            self.windows.next(self._loop(ids), scores)
         self._trail = Trail(ids.cpu().numpy().copy())
         return self.windows.decoding
 

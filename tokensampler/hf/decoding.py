@@ -50,24 +50,27 @@ class Windows:
         self.batch = requests.batch(histories, sources, loop.copies, scores)
         self._last: dict[int, int] = {}
         self._number = 0
-        self._begin(loop)
+        self._takes_seeds = self.batch.unseeded and not requests.reports_seed
+        self._begin(loop, scores)
 
-    def next(self, loop: Loop) -> None:
+    def next(self, loop: Loop, scores: torch.Tensor) -> None:
         self._last = self.last_tokens()
         self._number += 1
-        self._begin(loop)
+        self._begin(loop, scores)
 
     def last_tokens(self) -> dict[int, int]:
         """The last token drawn for each row of the call."""
         return self._last | dict(zip(self._rows, self.decoding.last, strict=False))
 
-    def _begin(self, loop: Loop) -> None:
+    def _begin(self, loop: Loop, scores: torch.Tensor) -> None:
         batch, count = self.batch, len(loop.prompt)
         self._rows = [row for row, kept in enumerate(loop.clips or [True] * count) if kept]
         if loop.clips or self._number:
             # For a static cache, Whisper fills the batch up again with rows that it ignores.
             chosen = [row % len(batch.rows) for row in self._rows] + [0] * (count - len(self._rows))
             batch = batch.window(self._number, chosen, _unpadded(loop.prompt, loop.mask))
+        if self._number and self._takes_seeds:
+            batch = batch.reseeded(ts.fresh_seed(scores), self.batch.rows[0].stream)
         self.decoding = Decoding(batch, loop)
         self.decoding.end(range(len(self._rows), count))
 

@@ -60,6 +60,7 @@ def generate(
     requests = Requests(sampler, seeds, stream, generated, by_prompt, grammar)
     if not isinstance(return_details, bool):
         raise TypeError(f"return_details must be True or False, but is {return_details!r}")
+    requests.reports_seed = return_details
     details: list[Details] = []
     if isinstance(model, Pipeline):
         output = _run_pipeline(model, requests, details, inputs, kwargs)

@@ -113,7 +113,7 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         if window is None:
             return self._start(loop, scores).decoding
         if id(window.config) in self._calls:
-            self._calls[id(window.config)].next(loop)
+            self._calls[id(window.config)].next(loop, scores)
         else:
             _keep_with(window.config, self._calls, self._start(loop, scores))
         return self._calls[id(window.config)].decoding

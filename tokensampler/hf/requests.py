@@ -36,6 +36,14 @@ class Batch:
     rows: list[Row]
     sampler: ts.Sampler | None  # the one that can draw all rows as one, if there is one
     shape: tuple[int, ...]  # of the rows, such that its settings line up with the first axis
+    unseeded: bool = False  # no row was given a seed
+
+    def reseeded(self, seed: int, first_stream: int) -> "Batch":
+        rows = [
+            dataclasses.replace(row, seed=seed, stream=stream)
+            for stream, row in enumerate(self.rows, first_stream)
+        ]
+        return dataclasses.replace(self, rows=rows)
 
     def window(self, number: int, chosen: list[int], prompts: list[list[int]]) -> "Batch":
         """Some of the rows in a later loop of the same call, with random words of its own."""
@@ -86,6 +94,7 @@ class Requests:
         # A pipeline makes several batches of the prompts, and the lists run on through them.
         self.in_batches = False
         self.prompts_done = 0
+        self.reports_seed = False  # then an unseeded call takes one seed for all its loops
 
     def batch(
         self,
@@ -125,7 +134,7 @@ class Requests:
                 strict=True,
             )
         ]
-        return Batch(rows, None if self.has_grammar else self._shared, shape)
+        return Batch(rows, None if self.has_grammar else self._shared, shape, set(seeds) == {None})
 
     @property
     def has_grammar(self) -> bool:
