@@ -9,11 +9,12 @@ PROMPT ?= Why is the sea salty?
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module tokensampler._core --output-file
 PACKAGE := pyproject.toml constraints.txt CMakeLists.txt \
 	$(shell find tokensampler/backends/cpu -name '*.h' -o -name '*.cpp')
 NATIVE := $(shell find tokensampler tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.metal')
 
-.PHONY: demo test bench lint llama
+.PHONY: demo test bench lint stub llama
 
 demo: .venv/mlx
 	$(BIN)/tokensampler generate "$$PROMPT" --temperature 0.7 --top-p 0.9 --seed 42 --max-tokens 40
@@ -29,7 +30,13 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	mkdir -p build && $(STUBGEN) build/_core.pyi && diff -u tokensampler/_core.pyi build/_core.pyi
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# After a change to the native module's functions.
+stub: .venv/dev
+	$(STUBGEN) tokensampler/_core.pyi
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error tokensampler needs Python 3.10 or later: install it, or set PYTHON))
