@@ -1,8 +1,5 @@
 """Many draws from one distribution, by searching its stored fixed-point CDF."""
 
-# Two of the array types that these functions are generic in are Any to our own mypy run.
-# mypy: no-warn-return-any
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -65,11 +65,14 @@ class TokenSet {
   // Empties it, with room for ids below `size`.
   void clear(size_t size) {
     bits_.assign((size + 63) / 64, 0);
-    counts_.clear();
+    counts_.clear(), size_ = 0;
   }
 
   // For an id that there is room for, where nobody will ask for its count.
-  void mark(size_t token) { bits_[token / 64] |= uint64_t{1} << token % 64; }
+  void mark(size_t token) {
+    size_ += ~bits_[token / 64] >> token % 64 & 1;
+    bits_[token / 64] |= uint64_t{1} << token % 64;
+  }
 
   void add(size_t token) {
     if (token / 64 >= bits_.size()) bits_.resize(token / 64 + 1);
@@ -78,9 +81,10 @@ class TokenSet {
   }
 
   void remove(size_t token) {
-    if (--counts_[token] == 0) bits_[token / 64] &= ~(uint64_t{1} << token % 64);
+    if (--counts_[token] == 0) bits_[token / 64] &= ~(uint64_t{1} << token % 64), --size_;
   }
 
+  size_t size() const { return size_; }
   size_t words() const { return bits_.size(); }
   uint64_t word(size_t index) const { return index < bits_.size() ? bits_[index] : 0; }
   bool has(size_t token) const { return word(token / 64) >> token % 64 & 1; }
@@ -89,6 +93,7 @@ class TokenSet {
  private:
   std::vector<uint64_t> bits_;
   Tally counts_;
+  size_t size_ = 0;
 };
 
 }  // namespace tokensampler

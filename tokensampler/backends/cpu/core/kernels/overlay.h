@@ -36,6 +36,16 @@ class Overlay {
     return bits;
   }
 
+  // About how many of the blocks with the highest bounds hold one token as good as the last bound.
+  // It was fitted to real rows with Zipf's law for a history, and moves only the time taken.
+  double blocks_per_token(size_t size) const {
+    constexpr double kLeast = 1.25, kPerRootOfShare = 6, kUnderAMask = 2;
+    size_t most = 0;
+    for (const Penalty& penalty : penalties_) most = std::max(most, penalty.tokens->size());
+    const double share = std::min(double(most) / double(size), 1.0);
+    return (kLeast + kPerRootOfShare * std::sqrt(share)) * (mask_.given ? kUnderAMask : 1);
+  }
+
   void set_mask(Bitmask mask) { mask_ = mask; }
 
   // The bitmask's bits for 64 tokens. It forbids what it does not reach.
@@ -80,32 +90,42 @@ class Overlay {
 
   // The same for a block. The result is in `buffer`, or is `scores` if none of them changes.
   const float* revise(size_t block, const float* scores, float* buffer) const {
-    const size_t first = block * kBlock;
-    const auto change = [&](uint64_t bits, size_t word, auto new_score) {
-      if (bits && scores != buffer) scores = std::copy_n(scores, kBlock, buffer) - kBlock;
-      each_bit(bits, word * 64, [&](size_t i) { buffer[i - first] = new_score(i); });
-    };
-    if (mask_.given) apply_mask(block, scores, buffer), scores = buffer;
-    for (size_t word = first / 64; word < (first + kBlock) / 64; ++word) {
-      for (const Penalty& penalty : penalties_) {
-        change(penalty.tokens->word(word), word,
-               [&](size_t i) { return penalty(buffer[i - first], i); });
-      }
-      change(edited(word), word, [&](size_t i) { return edits_[i]; });
+    if (!defers_in(block) && !edited(block * kWordsPerBlock) &&
+        !edited(block * kWordsPerBlock + 1)) {
+      return scores;
     }
-    return scores;
+    constexpr int kFew = 6;  // up to this many of 64 scores are cheaper penalised one by one
+    for (size_t start = 0, word = block * kWordsPerBlock; start < kBlock; start += 64, ++word) {
+      float* const own = buffer + start;
+      if (mask_.given) {
+        change_where(~allowed(word), scores + start, own, [](Floats) { return splat(-kInfinity); });
+      } else if (scores != buffer) {
+        std::copy_n(scores + start, 64, own);
+      }
+      for (const Penalty& penalty : penalties_) {
+        const uint64_t bits = penalty.tokens->word(word);
+        if (__builtin_popcountll(bits) > kFew && penalty.action != Penalty::Action::kAddEachTime) {
+          change_where(bits, own, own, penalty);
+        } else {
+          each_bit(bits, 0, [&](size_t i) { own[i] = penalty(own[i], word * 64 + i); });
+        }
+      }
+      each_bit(edited(word), 0, [&](size_t i) { own[i] = edits_[word * 64 + i]; });
+    }
+    return buffer;
   }
 
  private:
-  TS_INLINE void apply_mask(size_t block, const float* scores, float* buffer) const {
+  // Copies 64 scores, with change(scores) in place of those whose bit is set.
+  template <class Change>
+  static TS_INLINE void change_where(uint64_t bits, const float* from, float* to, Change change) {
     const Words lanes = (Words{} + 1) << Words(lane_numbers());
-    for (size_t half = 0; half < kBlock / 32; ++half) {
-      const uint64_t word = allowed(block * kWordsPerBlock + half / 2);
-      const Words bits = Words{} + uint32_t(word >> half % 2 * 32);
+    for (int half = 0; half < 64; half += 32) {
+      const Words own = Words{} + uint32_t(bits >> half);
       TS_UNROLL
       for (int bit = 0; bit < 32; bit += kLanes) {
-        const size_t i = half * 32 + bit;
-        store(buffer + i, (bits & lanes << bit) == 0 ? splat(-kInfinity) : load(scores + i));
+        const Floats x = load(from + half + bit);
+        store(to + half + bit, (own & lanes << bit) == 0 ? x : change(x));
       }
     }
   }

@@ -10,6 +10,8 @@ constexpr float kLeastNormal = std::numeric_limits<float>::min();
 
 inline float flush(float x) { return std::abs(x) < kLeastNormal ? 0.0f : x; }
 
+TS_INLINE Floats flush(Floats x) { return or_zero(~(abs(x) < kLeastNormal), x); }
+
 // An amount to add to tempered scores, as it is added to the untempered ones.
 inline float untempered(double amount, double temperature) {
   return flush(limit_float(amount * temperature));
@@ -38,6 +40,13 @@ struct Penalty {
         return add_to(score, untempered(amount * double(tokens->count(token)), temperature));
       default: return -kInfinity;
     }
+  }
+
+  // The same for a vector, unless the action is kAddEachTime.
+  TS_INLINE Floats operator()(Floats scores) const {
+    if (action == Action::kBan) return splat(-kInfinity);
+    if (action == Action::kAdd) return flush(flush(scores) + untempered(amount, temperature));
+    return flush(flush(scores) * (scores < 0 ? splat(negative_factor) : splat(positive_factor)));
   }
 };
 

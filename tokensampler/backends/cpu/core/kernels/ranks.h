@@ -38,7 +38,7 @@ inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
   if (k >= double(row.size())) return {};
   if (k == 1) return best_token(row).with_ties(keep_ties);
   const size_t count = size_t(k);
-  constexpr size_t kBlocksPerToken = 2, kMostGrowth = 4;  // found by timing
+  constexpr size_t kMostGrowth = 4;
 
   // The best k blocks each hold a token as good as the last one's maximum, so nothing that ranks
   // below that token is needed, and no other block is read. With fewer blocks, it may still do.
@@ -46,7 +46,7 @@ inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
   Cut enough;
   if (row.size() > Row::kFewTokens) {
     const size_t live = row.live_blocks();
-    for (size_t best = row.maxima_are_bounds() ? kBlocksPerToken * count : count;;) {
+    for (size_t best = size_t(row.blocks_per_token() * double(count));;) {
       best = std::min(best, live);
       const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), best - 1);
       const size_t last = edge.index * kBlock + row.length(edge.index) - 1;

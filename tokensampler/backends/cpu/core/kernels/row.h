@@ -38,6 +38,9 @@ class Row {
   // -inf for a block without survivors, and so padded for Scale::each_weight.
   const float* maxima() const { return maxima_.data(); }
   bool maxima_are_bounds() const { return overlay_.defers(); }
+  double blocks_per_token() const {
+    return overlay_.defers() ? overlay_.blocks_per_token(size()) : 1;
+  }
   size_t live_blocks() const {
     Ints count = {};
     for (size_t i = 0, end = blocks(); i < end; i += kLanes)
@@ -289,7 +292,7 @@ class Row {
   // What is deferred raises no score, so only those that reach the floor as they lie have to be
   // revised, with the ones that were replaced. False if there are too many for that to pay.
   TS_INLINE bool gather_few(size_t block, float floor) {
-    constexpr int kFew = 24;
+    constexpr int kFew = 12;
     const float* scores = source_.read(block, buffer_);
     const float least = std::abs(floor) < kLeastNormal ? -kLeastNormal : floor;
     uint64_t candidates[kWordsPerBlock];
