@@ -12,9 +12,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module tokensampler._core --output-file
 PACKAGE := pyproject.toml constraints.txt CMakeLists.txt \
 	$(shell find tokensampler/backends/cpu -name '*.h' -o -name '*.cpp')
-NATIVE := $(shell find tokensampler tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.metal')
+NATIVE := $(shell find tokensampler tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.inc')
 
-.PHONY: demo test bench lint stub llama
+.PHONY: demo test test-cuda bench lint stub llama
 
 demo: .venv/mlx
 	$(BIN)/tokensampler generate "$$PROMPT" --temperature 0.7 --top-p 0.9 --seed 42 --max-tokens 40
@@ -22,6 +22,14 @@ demo: export PROMPT := $(value PROMPT)
 
 test: .venv/dev llama
 	$(BIN)/pytest -q
+
+# On a machine with an NVIDIA GPU. $(PYTHON) needs torch's CUDA build, NumPy and pytest, and gets
+# this package installed.
+test-cuda:
+	$(PYTHON) -m pip install --quiet --no-deps --editable .
+	TOKENSAMPLER_REQUIRE_CUDA=1 $(PYTHON) -m pytest -q tests/conformance tests/gpu tests/cuda \
+		-k cuda -m 'not model and not emulated' --ignore tests/conformance/test_properties.py
+	$(PYTHON) -m benchmarks.cuda
 
 bench: .venv/dev llama
 	$(BIN)/python -m benchmarks

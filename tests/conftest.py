@@ -1,19 +1,24 @@
-import hypothesis
+import importlib.util
+
 import pytest
 
 pytest.register_assert_rewrite("tests.conformance.harness")
 
 from tests.conformance import subjects  # noqa: E402
-from tokensampler.backends.metal import selfcheck  # noqa: E402
+from tokensampler import backends  # noqa: E402
+from tokensampler.backends.gpu.selfcheck import SelfCheck  # noqa: E402
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make test-cuda` does without it
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(params=subjects.NAMES)
@@ -30,8 +35,26 @@ def any_backend(request):
         yield subject
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "emulated" in getattr(item, "fixturenames", ()):
+            item.add_marker("emulated")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A GPU case that went wholly to the CPU does not count as passed."""
+    result = yield
+    for argument in pyfuncitem.funcargs.values():
+        gpu = argument.run_plan if isinstance(argument, subjects.Subject) else None
+        if isinstance(gpu, subjects.OnGpu) and gpu.lacking and not gpu.has_run:
+            pytest.skip(f"the kernels lack {', '.join(sorted(gpu.lacking))}")
+    return result
+
+
 @pytest.fixture
 def unchecked(monkeypatch):
     """No variant has been checked, and the verdicts of this test are not kept."""
-    monkeypatch.setattr(selfcheck, "_verdicts", {})
-    monkeypatch.setattr(selfcheck, "_warned", [])
+    for gpu in backends.GPUS.values():
+        monkeypatch.setattr(gpu, "selfcheck", SelfCheck(gpu.title))

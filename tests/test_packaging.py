@@ -9,7 +9,7 @@ import pytest
 from tests.support.tools import missing, need
 
 ROOT = Path(__file__).resolve().parents[1]
-KERNELS = "backends/metal/kernels"
+KERNELS = "backends/gpu/kernels"
 USE = f"""
 import pathlib, sys, numpy as np, tokensampler as ts
 home = pathlib.Path(ts.__file__).parent

@@ -98,6 +98,7 @@ class Want:
     scores: bool = False  # Outcome.scores and .temperature
     surprise: bool = False  # Outcome.surprise
     spread: bool = False  # Outcome.entropy and .kept
+    logprob: bool = False  # with `mass` alone: a GPU may give a lazy Outcome.logprob in its place
 
 
 @dataclass(slots=True)
@@ -146,6 +147,8 @@ class Outcome:
     surprise: Any = None  # float64: the token's, in bits, from its score, so finite at weight 0
     entropy: Any = None  # float64, in bits
     kept: Any = None  # int64: how many tokens survived
+    logprob: Any = None  # float32: log(weight / mass)
+    receipt: Any = None  # of a lazy token, if its back end has made one: see arrays/backlog.py
 
     @classmethod
     def blank(cls, plan: Plan, shape: tuple[int, ...], want: Want) -> "Outcome":

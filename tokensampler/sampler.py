@@ -18,6 +18,7 @@ from tokensampler.engine.chain import Chain
 from tokensampler.engine.choice import Choice
 from tokensampler.engine.engine import Engine, new_request
 from tokensampler.engine.explain import explain
+from tokensampler.engine.handles import is_compiling, new_handle
 from tokensampler.engine.invalid import Watch
 from tokensampler.engine.locks import Lock
 from tokensampler.engine.prompts import PromptCounts, prompt_seed
@@ -107,6 +108,7 @@ class Sampler:
         self._lock = Lock()  # keeps the state in step with the position
         self._state: NDArray[np.float64] | None = None
         self._prompts = PromptCounts()
+        self._handle = new_handle(self)
 
     @classmethod
     def from_generation_config(
@@ -175,6 +177,10 @@ class Sampler:
             ids = self._position.run(engine.direct, scores, self._seed, tokens, mask, engine.see)
             if ids is not None:
                 return ids  # type: ignore[return-value]
+        if is_compiling():
+            from tokensampler import torch_ops
+
+            return torch_ops.call(self, scores, tokens, mask)
         if self._chain.memory:
             return self._call_with_memory(scores, tokens, mask)
         seed, count = self._seed, self._position.take()
@@ -304,6 +310,13 @@ class Sampler:
         """
         if last:
             scores = _last_position(scores)
+        if type(scores) is not np.ndarray and is_compiling():
+            from tokensampler import torch_ops
+
+            return torch_ops.draw(
+                self, scores, position=position, seed=seed, stream=stream, tokens=tokens,
+                mask=mask, state=state, logprobs=logprobs, probs=probs, model_logprob=model_logprob,
+            )  # fmt: skip
         if state is None and self._chain.memory:
             self._check_first(position)
         want = None if logprobs is None and not probs else want_for(logprobs, probs, scores)

@@ -10,16 +10,25 @@ from tests.support.tools import CLANG, need
 
 HERE = Path(__file__).resolve().parent
 
-# Metal fuses a multiply and an add within a statement, so the emulator does where the CPU can.
+# GPU compilers fuse a multiply and an add unless told not to. So does this one, if the CPU can.
 _CPU = Path("/proc/cpuinfo")
 _FMA = ["-mfma"] if _CPU.exists() and " fma " in _CPU.read_text() else []
-_KERNEL = ["-ffp-contract=on", "-fno-strict-aliasing", *_FMA]
+CAN_FUSE = bool(_FMA) or platform.machine() == "aarch64"
+_KERNEL = ["-fno-strict-aliasing", *_FMA]
 _STOP = "-fno-sanitize-recover=all"
 
 # For each mode: the flags of the kernel, those of the scheduler, and those of the link.
 MODES = {
     "plain": (["-O2"], [], ["-shared"]),
-    "count": (["-O1", "-fsanitize-coverage=func,trace-loads"], [], ["-shared"]),
+    "count": (
+        [
+            "-O0",
+            "-Dinline=__attribute__((always_inline)) inline",
+            "-fsanitize-coverage=bb,no-prune,trace-pc,trace-loads",
+        ],
+        [],
+        ["-shared"],
+    ),
     "address": (
         ["-O1", "-g1", "-fsanitize=address,undefined", _STOP],
         ["-DPROGRAM"],
@@ -54,13 +63,15 @@ def compiler_for(mode):
 
 
 @functools.cache
-def kernel_binary(text, mode):
+def kernel_binary(text, mode, fuses):
     """A library with `dispatch`, or in the sanitizers' modes a program."""
     compiler = compiler_for(mode)
     kernel_flags, scheduler_flags, link_flags = MODES[mode]
     scheduler = (HERE / "scheduler.cpp").read_text()
+    # Metal fuses within a statement, and obeys a pragma. NVRTC fuses across statements too.
+    fusing = ("fast" if "__global__" in text else "on") if fuses else "off"
     objects = [
-        _object(compiler, ["-std=c++14", *_KERNEL, *kernel_flags], text),
+        _object(compiler, ["-std=c++14", f"-ffp-contract={fusing}", *_KERNEL, *kernel_flags], text),
         _object(compiler, ["-std=c++17", "-O2", *scheduler_flags], scheduler),
     ]
     return _make(compiler, [*objects, *link_flags, "-Wl,-Bsymbolic"])

@@ -3,11 +3,9 @@
 // virtual GPU of a CI runner may lack). The type check reads this file too, as C++ for OpenCL.
 #pragma once
 
-typedef unsigned char uchar;
+#include "thread.h"
+
 typedef unsigned short ushort;
-typedef unsigned int uint;
-typedef unsigned long ulong;
-typedef __SIZE_TYPE__ size_t;
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
@@ -24,14 +22,6 @@ struct float16_t {
 struct bfloat16_t {
   ushort bits;
 };
-
-struct uint3 {
-  uint x, y, z;
-};
-
-namespace emulator {
-void barrier(int line);
-}  // namespace emulator
 
 namespace metal {
 
@@ -55,7 +45,7 @@ inline uint clz(uint x) { return uint(x ? __builtin_clz(x) : 32); }
 inline uint mulhi(uint a, uint b) { return uint(ulong(a) * b >> 32); }
 
 template <typename To, typename From>
-To as_type(From value) {
+inline To as_type(From value) {
   return __builtin_bit_cast(To, value);
 }
 

@@ -2,6 +2,8 @@
 // graph like a real one: lazy, traced by mx.compile, refused by mx.vmap, and failing at evaluation.
 
 #include <cstdint>
+#include <cstring>
+#include <deque>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -17,6 +19,20 @@ namespace {
 // Gets the inputs' buffers and then the outputs'. Returns an error message, or null.
 using Execute = const char* (*)(int64_t launch, const void** buffers);
 
+// The copy that a real kernel makes of a strided input when it is evaluated.
+std::vector<char> in_rows(const mx::array& input) {
+  std::vector<char> copy(input.nbytes());
+  const int64_t size = input.itemsize();
+  for (int64_t i = 0; i < int64_t(input.size()); ++i) {
+    int64_t offset = 0, rest = i;
+    for (int axis = input.ndim() - 1; axis >= 0; rest /= input.shape(axis--)) {
+      offset += rest % input.shape(axis) * input.strides()[axis];
+    }
+    std::memcpy(&copy[i * size], input.data<char>() + offset * size, size);
+  }
+  return copy;
+}
+
 class EmulatedKernel : public mx::Primitive {
  public:
   EmulatedKernel(int64_t launch, Execute execute)
@@ -25,9 +41,11 @@ class EmulatedKernel : public mx::Primitive {
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     mx::synchronize(stream());  // the inputs have only been queued so far
     std::vector<const void*> buffers;
+    std::deque<std::vector<char>> copies;
     for (const mx::array& input : inputs) {
-      if (!input.flags().row_contiguous) throw std::runtime_error("an input is not contiguous");
-      buffers.push_back(input.size() ? input.data<char>() : nullptr);
+      const char* data = input.size() ? input.data<char>() : nullptr;
+      if (data && !input.flags().row_contiguous) data = copies.emplace_back(in_rows(input)).data();
+      buffers.push_back(data);
     }
     for (mx::array& output : outputs) {
       output.set_data(mx::allocator::malloc(output.nbytes()));

@@ -7,7 +7,7 @@ from tests.emulator import build
 from tests.emulator.source import without_attributes
 from tests.support.tools import CLANG, need
 
-_SPACES = r"(?:device|threadgroup|thread|constant|TS_DEVICE|TS_SHARED)"
+_SPACES = r"(?:device|threadgroup|thread|constant|TS_DEVICE|TS_SHARED|TS_OWN|TS_SHAPE)"
 _TYPES = r"(?:void|bool|float|u?int|u?short|u?long|u?char|u?int\d+_t|u32|u64|[A-Z]|[A-Z][a-z]\w*)"
 
 _FORBIDDEN = {

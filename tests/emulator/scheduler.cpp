@@ -1,6 +1,8 @@
 // Runs one dispatch. Each GPU thread is a fiber that runs from barrier to barrier; groups, and the
 // threads between two barriers, take turns in a seeded random order.
 
+#include <setjmp.h>
+#include <signal.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -11,6 +13,7 @@
 #include <random>
 #include <vector>
 
+#include "lockstep.h"
 #include "thread.h"
 
 #ifdef RACES
@@ -57,13 +60,21 @@ static void set_float_mode(ulong mode) { asm volatile("msr fpcr, %0" : : "r"(mod
 namespace emulator {
 namespace {
 
+using std::max;
+using std::min;
+
 constexpr uint kMostThreads = 256;
 constexpr size_t kStackBytes = (64 << 10) + 320;  // not a power of two, to spread over the cache
 constexpr size_t kThreadgroupBytes = 32 << 10;
 constexpr int kFinished = -1;
 
 struct Launch {
-  ulong grid[3], group[3], seed, buffer_count;
+  ulong grid[3], group[3], seed, flushes_denormals, buffer_count;
+};
+
+// Of a dispatch, those of its slowest group. Between two barriers, the slowest 32 threads count.
+struct CriticalPath {
+  ulong loads, barriers;
 };
 
 struct Fiber {
@@ -78,6 +89,8 @@ void* const* buffers;
 const ulong* sizes;
 ulong* bytes_read;
 ulong buffer_count;
+Trace traces[kMostThreads];
+CriticalPath* critical_path;
 std::mt19937_64 generator;
 void* shared[64];
 size_t shared_count, shared_bytes;
@@ -135,7 +148,18 @@ void reset_fibers() {
   }
 }
 
+ulong take_slowest_loads(uint count) {
+  ulong slowest = 0;
+  if (traces[0].capacity() == 0) return 0;  // the kernel was not built to be counted
+  for (uint first = 0; first < count; first += kLanes) {
+    slowest = max(slowest, loads_in_lockstep(traces + first, min(kLanes, count - first)));
+  }
+  for (Trace& trace : traces) trace.clear();
+  return slowest;
+}
+
 bool run_group(uint count) {
+  CriticalPath path = {0, 0};
   static uchar order[kMostThreads];
   shared_count = shared_bytes = 0;
   std::iota(order, order + count, 0);
@@ -148,6 +172,8 @@ bool run_group(uint count) {
         resume(&scheduler, &fibers[order[((i ^ scramble) + first) % count]]);
     }
     depart(phase);
+    path.loads += take_slowest_loads(count);
+    path.barriers += fibers[0].waits_at != kFinished;
     for (uint i = 1; i < count; ++i) {
       if (fibers[i].waits_at != fibers[0].waits_at) {
         snprintf(error, sizeof error,
@@ -157,6 +183,8 @@ bool run_group(uint count) {
       }
     }
   } while (fibers[0].waits_at != kFinished);
+  critical_path->loads = max(critical_path->loads, path.loads);
+  critical_path->barriers = max(critical_path->barriers, path.barriers);
   if (shared_bytes <= kThreadgroupBytes) return true;
   snprintf(error, sizeof error, "%zu bytes of threadgroup memory exceed 32 KB", shared_bytes);
   return false;
@@ -189,10 +217,39 @@ bool run_grid(uint3 grid, uint3 full) {
   return true;
 }
 
-void count_load(const void* address, ulong size) {
+#ifdef PROGRAM
+bool run_guarded(uint3 grid, uint3 group) { return run_grid(grid, group); }
+#else
+sigjmp_buf before_the_grid;
+
+// A wild address in a kernel is reported, so that it does not end the tests' process.
+bool run_guarded(uint3 grid, uint3 group) {
+  struct sigaction ours = {}, segv, bus;
+  ours.sa_handler = [](int) { siglongjmp(before_the_grid, 1); };
+  sigaction(SIGSEGV, &ours, &segv);
+  sigaction(SIGBUS, &ours, &bus);
+  volatile bool sound = false;
+  if (sigsetjmp(before_the_grid, 1) == 0) {
+    sound = run_grid(grid, group);
+  } else {
+    snprintf(error, sizeof error, "illegal address in thread %ld", long(current - fibers));
+  }
+  sigaction(SIGSEGV, &segv, nullptr);
+  sigaction(SIGBUS, &bus, nullptr);
+  return sound;
+}
+#endif
+
+void record(const void* place, bool is_load) {
+  traces[current - fibers].push_back(2 * ulong(place) + is_load);
+}
+
+void count_load(const void* address, ulong size, const void* place) {
+  if (ulong(address) - ulong(__builtin_frame_address(0)) < kStackBytes) return;
   for (ulong i = 0; i < buffer_count; ++i) {
     if (ulong(address) - ulong(buffers[i]) < sizes[i]) {
       bytes_read[i] += size;
+      record(place, true);
       return;
     }
   }
@@ -201,6 +258,8 @@ void count_load(const void* address, ulong size) {
 }  // namespace
 
 void barrier(int line) { wait(line); }
+
+const Thread& self() { return current->thread; }
 
 // The first thread to reach a threadgroup variable fills it with noise.
 void share(void* memory, size_t size) {
@@ -214,30 +273,38 @@ void share(void* memory, size_t size) {
 #endif
 }
 
-// Returns an error message, or null.
+// `counts` gets the bytes read of each buffer, and then the critical path. Returns an error
+// message, or null.
 extern "C" const char* dispatch(const Launch* launch, void* const* launch_buffers,
-                                const ulong* launch_sizes, ulong* launch_bytes_read) {
+                                const ulong* launch_sizes, ulong* counts) {
   const auto triple = [](const ulong* n) { return uint3{uint(n[0]), uint(n[1]), uint(n[2])}; };
   if (launch->group[0] * launch->group[1] * launch->group[2] > kMostThreads) {
     return "some GPUs refuse a threadgroup of more than 256 threads";
   }
-  buffers = launch_buffers, sizes = launch_sizes, bytes_read = launch_bytes_read;
+  buffers = launch_buffers, sizes = launch_sizes, bytes_read = counts;
   buffer_count = launch->buffer_count;
+  critical_path = reinterpret_cast<CriticalPath*>(counts + buffer_count);
+  for (Trace& trace : traces) trace.clear();
   generator.seed(launch->seed);
   reset_fibers();
   const ulong mode = float_mode();
-  set_float_mode(mode | kFlushDenormals);
-  const bool sound = run_grid(triple(launch->grid), triple(launch->group));
+  if (launch->flushes_denormals) set_float_mode(mode | kFlushDenormals);
+  const bool sound = run_guarded(triple(launch->grid), triple(launch->group));
   set_float_mode(mode);
   return sound ? nullptr : error;
 }
 
-// Called by code built with -fsanitize-coverage=trace-loads.
-extern "C" void __sanitizer_cov_load1(const void* address) { count_load(address, 1); }
-extern "C" void __sanitizer_cov_load2(const void* address) { count_load(address, 2); }
-extern "C" void __sanitizer_cov_load4(const void* address) { count_load(address, 4); }
-extern "C" void __sanitizer_cov_load8(const void* address) { count_load(address, 8); }
-extern "C" void __sanitizer_cov_load16(const void* address) { count_load(address, 16); }
+// Called by code built with -fsanitize-coverage=trace-pc,trace-loads.
+extern "C" void __sanitizer_cov_trace_pc() { record(__builtin_return_address(0), false); }
+#define EMULATOR_LOAD(size)                                         \
+  extern "C" void __sanitizer_cov_load##size(const void* address) { \
+    count_load(address, size, __builtin_return_address(0));         \
+  }
+EMULATOR_LOAD(1)
+EMULATOR_LOAD(2)
+EMULATOR_LOAD(4)
+EMULATOR_LOAD(8)
+EMULATOR_LOAD(16)
 
 }  // namespace emulator
 
@@ -250,12 +317,12 @@ int main() {
   };
   emulator::Launch launch;
   read(&launch, sizeof launch);
-  std::vector<ulong> sizes(launch.buffer_count), bytes_read(launch.buffer_count);
+  std::vector<ulong> sizes(launch.buffer_count), counts(launch.buffer_count + 2);
   read(sizes.data(), sizes.size() * sizeof(ulong));
   std::vector<void*> buffers;
   for (ulong size : sizes) read(buffers.emplace_back(malloc(size)), size);
   if (const char* error =
-          emulator::dispatch(&launch, buffers.data(), sizes.data(), bytes_read.data())) {
+          emulator::dispatch(&launch, buffers.data(), sizes.data(), counts.data())) {
     fputs(error, stderr);
     _Exit(1);
   }

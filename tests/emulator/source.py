@@ -6,7 +6,6 @@ from dataclasses import dataclass
 _SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?)\) \{\n", re.S)
 _INSTANCE = re.compile(r"^template \[\[host_name.* (\w+<.*>);$", re.M)
 _PARAMETER = re.compile(r"(.*) (\w+) \[\[(\w+)(?:\(\d+\))?\]\]")
-_SHARED = re.compile(r"^(\s*)threadgroup ([\w:]+ (\w+)(?:\[[^;\n]*\])?;)", re.M)
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,10 @@ class Source:
             f"{{ {function}({', '.join(arguments)}); }}"
         )
         text = without_attributes(_INSTANCE.sub("", self.text)) + entry
-        text = _SHARED.sub(r"\1static \2 emulator::share(&\3, sizeof \3);", text)
+        text = text.replace("TS_GROUP_VARIABLE threadgroup", "TS_GROUP_VARIABLE static")
         text = re.sub(r"\b(const constant|constant const|constant)\b", "const", text)
         text = re.sub(r"\b(device|threadgroup|thread)\b", "", text)
-        return f'#include "thread.h"\n#line 1 "{self.name}"\n{text}\n'
+        return f'#define THREADGROUP\n#include "metal.h"\n#line 1 "{self.name}"\n{text}\n'
 
 
 def without_attributes(text):

@@ -1,8 +1,14 @@
 // What a kernel's entry point gets from the scheduler. The fields have Metal's attribute names.
 #pragma once
 
-#define THREADGROUP
-#include "metal.h"
+typedef unsigned char uchar;
+typedef unsigned int uint;
+typedef unsigned long ulong;
+typedef __SIZE_TYPE__ size_t;
+
+struct uint3 {
+  uint x, y, z;
+};
 
 namespace emulator {
 
@@ -16,7 +22,11 @@ struct Thread {
   uint thread_index_in_threadgroup;
 };
 
+void barrier(int line);
+#ifndef __OPENCL_CPP_VERSION__
 void enter(void* const* buffers, Thread thread);  // generated for each kernel
-void share(void* memory, size_t size);            // follows each threadgroup variable
+const Thread& self();
+void share(void* memory, size_t size);  // follows each threadgroup variable
+#endif
 
 }  // namespace emulator

@@ -1,22 +1,25 @@
 """`tokensampler check`."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.emulator import emulated_device
-from tests.metal import faults
+from tests.emulator import cuda_device, emulated_device
+from tests.gpu import faults
 from tests.support.tiny_models import save_tiny_llama
 from tokensampler import __version__, backends
-from tokensampler.cli import check, main
+from tokensampler.cli import check, main, timing
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(check, "VOCAB_SIZE", 5000)
-    monkeypatch.setattr(check, "SECONDS_EACH", 0)
+    monkeypatch.setattr(timing, "SECONDS_EACH", 0)
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "LAYERS", 1)
     monkeypatch.setattr(check, "FORMATS", ["float32"])
 
 
@@ -30,6 +33,17 @@ def test_every_back_end_passes_and_is_timed(capsys):
     printed = words(capsys)
     assert f"tokensampler {__version__}" in printed and " device " in printed
     assert "cpu passed metal passed" in printed and "cpu metal mlx-lm greedy" in printed
+    columns = "mlx-lm metal, seeded metal, unseeded cpu, seeded cpu, unseeded"
+    assert re.search(rf"tokens a second .* {columns} greedy( [\d,]+\.\d){{5}} T=0.7", printed)
+
+
+def test_cuda_is_checked_and_timed_where_there_is_one(capsys):
+    with cuda_device():
+        assert main(["check"]) == 0
+    printed = words(capsys)
+    assert (
+        "CUDA device" in printed and "cuda passed" in printed and " cuda mlx-lm greedy" in printed
+    )
 
 
 @pytest.mark.parametrize("fault", [faults.FUSED_MULTIPLY_ADD, faults.REJECTED])
@@ -38,7 +52,7 @@ def test_bad_kernels_fail(capsys, fault):
     with emulated_device(rewrite=faults.plant(*fault)):
         assert main(["check"]) == 1
     printed = words(capsys)
-    assert "cpu passed metal FAILED metal: " in printed and "cpu mlx-lm greedy" in printed
+    assert "cpu passed metal FAILED" in printed and "metal, seeded" not in printed
 
 
 def test_a_wrong_cpu_fails(capsys, monkeypatch):
@@ -62,9 +76,11 @@ def test_numpy_alone_is_enough():
     assert "MLX is not installed" in done.stdout and "All checks passed" in done.stdout
 
 
+@pytest.mark.usefixtures("gpu")
 def test_a_model(capsys, tmp_path):
     assert main(["check", "--model", save_tiny_llama(tmp_path)]) == 0
-    assert "distance from softmax" in words(capsys)
+    printed = words(capsys)
+    assert "distance from softmax" in printed and f"mlx-lm's loop ({tmp_path})" in printed
 
 
 def test_a_model_that_does_not_load(capsys, tmp_path):

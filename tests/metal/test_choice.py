@@ -2,15 +2,14 @@
 
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
 
 import tokensampler as ts
 from tests.emulator import REQUIRE_METAL, emulated_device, metal_device
-from tests.metal import faults
-from tokensampler.backends.metal import device, parity
+from tests.gpu import faults
+from tokensampler.backends.metal import device
 
 mx = pytest.importorskip("mlx.core")
 
@@ -61,9 +60,11 @@ class TestWithMetal:
         [
             ([ts.Typical(0.9)], "typical"),
             ([ts.TopNSigma(1), lambda tokens, scores: scores, ts.TopK(3)], "top-n-sigma"),
-            ([ts.TopK(30), lambda tokens, scores: scores, ts.XTC(0.5)], "xtc"),
+            ([ts.TopK(30), lambda tokens, scores: scores, ts.Eta(0.5)], "eta"),
             ([ts.DRY(1, base=1.001)], "DRY"),
             ([ts.Mirostat()], "mirostat"),
+            ([ts.RepetitionPenalty(2, normalized=True)], "normalized"),
+            ([ts.MinTokens(1, [3])], "min-tokens"),
         ],
     )
     def test_what_the_kernels_lack_goes_by_readback(self, backend, stages, named):
@@ -105,48 +106,16 @@ def test_a_bad_compiler(fault, problem):
             tokens = [ts.Sampler(top_k=k, seed=4)(scores).tolist() for k in (5, 50)]
         assert len(caught) == 1
         assert tokens == [on_cpu(top_k=k, seed=4) for k in (5, 50)]
-        name, reason = ts.Sampler().backend_for(scores)
+        name, reason = ts.Sampler(top_k=5).backend_for(scores)
         assert name == "cpu" and problem in reason
         with pytest.raises(RuntimeError, match=problem):
             ts.Sampler(backend="metal")(scores)
 
 
-@pytest.mark.usefixtures("unchecked")
-@pytest.mark.parametrize(
-    ("fault", "inputs", "stages"),
-    [
-        (("length - allowed + 1", "length - allowed + 2"), {}, [ts.DRY(1)]),
-        (("EDITS_HAVE_MASK] != 0", "EDITS_HAVE_MASK] == 2"), {"mask": np.int32([-1])}, []),
-        ((" + round_up)", ")"), {}, [ts.Temperature(2), lambda tokens, scores: scores]),
-    ],
-)
-def test_each_part_is_checked_before_its_first_use(fault, inputs, stages):
-    scores = mx.array(SCORES)
-    with emulated_device(rewrite=faults.plant(*fault)):
-        assert ts.Sampler(backend="metal")(scores).shape == (3,)
-        with pytest.raises(RuntimeError, match="self-check"):
-            ts.Sampler(stages=stages, backend="metal")(scores, tokens=[1], **inputs)
-
-
-@pytest.mark.usefixtures("unchecked")
-def test_each_dtype_is_checked_once():
-    with emulated_device(rewrite=faults.plant("magnitude << 13) +", "magnitude << 12) +")) as gpu:
-        sampler, scores = ts.Sampler(seed=0, backend="metal"), mx.array(SCORES)
-        sampler(scores)
-        checked = len(gpu.dispatches)
-        sampler(scores)
-        assert len(gpu.dispatches) == checked > 0
-        with pytest.raises(RuntimeError, match="float16"):
-            sampler(scores.astype(mx.float16))
-
-
-@pytest.mark.usefixtures("gpu")
-def test_the_self_check_is_quiet_and_leaves_the_generators_alone():
+@pytest.mark.usefixtures("gpu", "unchecked")
+def test_the_self_check_leaves_the_generator_alone():
     mx.random.seed(5)
     expected = mx.random.uniform().item()
     mx.random.seed(5)
-    with warnings.catch_warnings(), np.errstate(all="raise"):
-        warnings.simplefilter("error")
-        for part in parity.CASES:
-            assert parity.compare(part, "bfloat16") is None
+    assert ts.Sampler(top_p=0.9).backend_for(mx.array(SCORES)).name == "metal"
     assert mx.random.uniform().item() == expected

@@ -1,4 +1,4 @@
-"""The kernels under each check, and a planted fault to show that the check can fail."""
+"""What Apple's compiler demands of the kernels, and a planted fault for each check."""
 
 import dataclasses
 import re
@@ -8,23 +8,25 @@ import pytest
 
 mx = pytest.importorskip("mlx.core")
 
+from tests.categorical.test_metal import search_workload  # noqa: E402
 from tests.emulator import emulated_device  # noqa: E402
 from tests.emulator.rules import text_faults, type_faults  # noqa: E402
-from tests.metal import faults, workloads  # noqa: E402
-from tokensampler.backends.metal import launch, parity  # noqa: E402
-from tokensampler.backends.metal.kernel import SOURCES  # noqa: E402
+from tests.gpu import workloads  # noqa: E402
+from tokensampler.backends.gpu.kernel import SOURCES  # noqa: E402
+from tokensampler.backends.metal.launcher import PRELUDE  # noqa: E402
 
-FILES = sorted(SOURCES.iterdir())
+FILES = [PRELUDE, *sorted(SOURCES.iterdir())]
 
 
 @pytest.fixture(scope="module")
 def sources():
     """What MLX generates for every variant that the workloads launch."""
     with emulated_device() as device:
-        workloads.everything()
+        workloads.everything("metal")
+        search_workload()
         for dtype in "float16", "bfloat16":
-            workloads.cuts(dtype)
-            workloads.edits(dtype)
+            workloads.cuts("metal", dtype)
+            workloads.edits("metal", dtype)
     return list(dict.fromkeys(dispatch.source for dispatch in device.dispatches))
 
 
@@ -34,7 +36,7 @@ def named(sources, name):
 
 def test_the_workloads_launch_every_kernel(sources):
     launched = {source.name.split("_")[1] for source in sources}
-    assert launched == {path.stem for path in SOURCES.glob("*.metal")}
+    assert launched == {path.stem for path in SOURCES.glob("*.inc")}
 
 
 def test_sizes_make_no_further_variants(sources):
@@ -49,11 +51,19 @@ def test_text(path):
     assert text_faults(path.read_text()) == []
 
 
-def test_only_the_prelude_and_the_bodies_speak_metal():
-    for path in SOURCES.glob("*.h"):
+def test_only_the_prelude_speaks_metal():
+    for path in FILES:
         code = re.sub("//.*", "", path.read_text())
         words = re.findall(r"\b(?:metal|device|threadgroup|constant|as_type|uint3?|ulong)\b", code)
         assert bool(words) == (path.name == "prelude.h"), (path.name, words)
+
+
+def test_a_kernel_gets_only_the_code_that_it_needs(sources):
+    """MLX copies the text for a call, and hashes it at each dispatch."""
+    assert not any("//" in source.header + source.body for source in sources)
+    assert len(named(sources, "survey").text) < 15_000
+    assert "random_word" not in named(sources, "survey").text
+    assert "sweep" not in named(sources, "draw").text
 
 
 def test_no_name_is_one_of_mlxs_macros():
@@ -103,53 +113,3 @@ def test_the_type_check_can_fail(sources, old, new, complaint):
     source = named(sources, "draw")
     assert old in source.text
     assert complaint in type_faults(dataclasses.replace(source, text=source.text.replace(old, new)))
-
-
-@pytest.mark.parametrize("mode", ["address", "thread"])
-def test_sanitizers(mode):
-    with emulated_device(mode):
-        workloads.everything()
-        if mode == "address":
-            workloads.cuts("bfloat16")
-
-
-@pytest.mark.parametrize(
-    ("mode", "old", "new", "complaint"),
-    [
-        ("thread", "sync_group();\n  sweep(", "sweep(", "data race"),
-        ("plain", "sync_group();\n  sweep(", "if (lane) sync_group();\n  sweep(", "divergent"),
-        ("address", "id >= scores.size", "id > scores.size", "heap-buffer-overflow"),
-        ("address", "u64(high) << 32", "high << (low & 0 | 32)", "shift exponent 32"),
-        ("plain", "metal::clz(value)", "metal::simd_sum(u64(value))", "simd_sum"),
-        ("plain", "ts::u64 scratch[", "ts::u64 scratch[4096 + ", "32 KB"),
-    ],
-)
-def test_the_emulator_can_fail(mode, old, new, complaint):
-    with (
-        emulated_device(mode, rewrite=faults.plant(old, new)),
-        pytest.raises(RuntimeError, match=complaint),
-    ):
-        workloads.cuts()
-
-
-@pytest.mark.parametrize(
-    ("fault", "wrong"), [(faults.SIXTEEN_BIT_INDEX, "token"), (faults.FUSED_MULTIPLY_ADD, "mass")]
-)
-def test_parity_can_fail(fault, wrong):
-    with emulated_device(rewrite=faults.plant(*fault)):
-        assert wrong in parity.compare("draws", "float32")
-
-
-@pytest.mark.parametrize("seed", range(1, 9))
-def test_any_schedule_gives_the_same(seed):
-    with emulated_device(seed=seed):
-        workloads.cuts()
-        workloads.edits()
-
-
-@pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("part", parity.CASES)
-def test_another_tile_size_gives_the_same(monkeypatch, part):
-    """With 256 scores a tile, these rows also have more tiles than a group has lanes."""
-    monkeypatch.setattr(launch, "TILE_BITS", 8)
-    assert parity.compare(part, "float32") is None

@@ -10,10 +10,9 @@ import pytest
 
 import tokensampler as ts
 from tests.emulator import emulated_device
-from tests.metal.traffic import traffic
 from tokensampler.arrays.tracing import is_scheduled
-from tokensampler.cli.check import SETTINGS
-from tokensampler.engine import invalid
+from tokensampler.backends.gpu.call import Call
+from tokensampler.backends.metal import device
 
 mx = pytest.importorskip("mlx.core")
 
@@ -41,6 +40,9 @@ CHAINS = {
     "penalties": [ts.RepetitionPenalty(0.3, 20), ts.PresencePenalty(-2), ts.FrequencyPenalty(-0.2)],
     "DRY": [ts.LogitBias(dict.fromkeys(range(4990, 4995), 12)), ts.DRY(3, allowed_length=1)],
     "late edit": [ts.Temperature(0.5), ts.TopP(0.99), ts.PresencePenalty(-9), ts.TopK(9)],
+    "XTC": [ts.TopP(0.9), ts.XTC(0.7, 0.005, special_tokens=[7]), ts.TopK(9)],
+    "generated only": [ts.FrequencyPenalty(-3, penalize_prompt=False)],
+    "bans": [ts.LogitBias({4991: 20, 4992: 20}), ts.NoRepeatNGram(3), ts.BannedSequences([[4992]])],
     "hooks": [ts.Temperature(0.7), ts.TopK(999), boost, boost, ts.TopP(0.9)],
 }
 
@@ -65,6 +67,69 @@ def test_nothing_is_evaluated(name, masked):
     assert draw.token.dtype == mx.uint32 and draw.status.dtype == mx.uint8
     assert draw.token.tolist() == right.token.tolist()
     assert draw.status.tolist() == right.status.tolist()
+
+
+@pytest.mark.parametrize("name", ["greedy", "ties", "XTC"])
+@pytest.mark.parametrize("shape", [(5000,), (1, 5000), (6, 5000), (2, 3, 5000), (1, 3)])
+@pytest.mark.parametrize("seed", [2**64 - 1, None])
+def test_repeated_calls_take_the_short_way_to_the_same_tokens(monkeypatch, name, shape, seed):
+    scores = SCORES.ravel()[: np.prod(shape)].reshape(shape)
+
+    def tokens(backend):
+        mx.random.seed(7)
+        sampler = ts.Sampler(stages=CHAINS[name], seed=seed, backend=backend)
+        drawn = [sampler(lazy(scores))]
+        with monkeypatch.context() as patch:
+            if backend == "auto":
+                patch.setattr(Call, "run", lambda *_: pytest.fail("the long way"))
+            drawn += [sampler(lazy(scores)) for _ in range(2)]
+            drawn.append(sampler.draw(lazy(scores), stream=2**32 - 1, position=2**64 - 1).token)
+        assert backend == "cpu" or not any(map(is_scheduled, drawn))
+        return [x.tolist() for x in drawn], mx.random.uniform().item()
+
+    assert tokens("auto") == tokens("cpu")
+
+
+@pytest.mark.parametrize(
+    "key", [{"seed": -1}, {"seed": 2**64}, {"stream": 2**32}, {"position": -1}, {"position": True}]
+)
+def test_the_short_way_refuses_bad_keys(key):
+    sampler = ts.Sampler(seed=0)
+    sampler(lazy(SCORES))
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(key))} must be an integer"):
+        sampler.draw(lazy(SCORES), **key)
+
+
+def test_the_short_way_follows_the_default_device(monkeypatch):
+    sampler = ts.Sampler(seed=0)
+    assert not any(is_scheduled(sampler(lazy(SCORES))) for _ in range(2))
+    monkeypatch.setattr(device, "find", lambda: mx.gpu)
+    with mx.stream(mx.cpu):
+        assert is_scheduled(sampler(lazy(SCORES)))
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 50}])
+def test_no_seed_adds_no_operation(settings):
+    def operations(sampler):
+        graph = io.StringIO()
+        mx.export_to_dot(graph, sampler(mx.array(SCORES[0])))
+        return sorted(re.findall(r'label ="(\w+)"', graph.getvalue()))
+
+    seeded, unseeded = ts.Sampler(**settings, seed=1), ts.Sampler(**settings)
+    for _ in range(2):  # the long way, and then the short one
+        assert operations(unseeded) == operations(seeded) != []
+
+
+@pytest.mark.parametrize("name", ["greedy", "ties", "XTC", "hooks"])
+def test_the_tokens_log_probability_is_lazy(name):
+    scores, inputs = lazy(SCORES), {"seed": 1, "tokens": mx.array(HISTORY), "logprobs": 0}
+    draw = ts.Sampler(stages=CHAINS[name]).draw(scores, **inputs)
+    assert not any(map(is_scheduled, [scores, draw.token, draw.logprob]))
+    right = ts.Sampler(stages=CHAINS[name], backend="cpu").draw(scores, **inputs)
+    for field in "token", "logprob", "top_tokens", "top_logprobs":
+        found, expected = getattr(draw, field), getattr(right, field)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert found.tolist() == expected.tolist()
 
 
 def test_an_unseeded_call_is_lazy_and_takes_the_cpus_seed():
@@ -173,7 +238,7 @@ def test_the_watch_forces_nothing_and_holds_a_bounded_number():
     sampler = ts.Sampler()
     tokens = [sampler(lazy(BAD)) for _ in range(600)]
     assert not any(map(is_scheduled, tokens))
-    assert len(sampler._engine.watch._backlog.building) <= 256
+    assert len(sampler._engine.watch._backlogs[mx.array].building) <= 256
     with pytest.warns(ts.InvalidScoresWarning):
         for _ in range(3):
             mx.eval(sampler(lazy(BAD)))
@@ -184,7 +249,8 @@ def test_the_watch_forces_nothing_and_holds_a_bounded_number():
 def test_the_watch_never_waits_for_the_step_that_is_running(monkeypatch, calls):
     """mlx-lm's batch loop calls a sampler once for each row, and builds one step ahead."""
     sampler, steps, ages = ts.Sampler(seed=0), {}, []
-    monkeypatch.setattr(invalid, "to_numpy", lambda x: ages.append(step - steps[id(x)][0]) or 0)
+    sampler.backend_for(lazy(BAD[:1]))  # the self-check evaluates too
+    monkeypatch.setattr(mx, "eval", lambda x: ages.append(step - steps[id(x)][0]))
     for step in range(6):
         draws = [sampler.draw(lazy(BAD[:1])) for _ in range(calls)]
         steps |= {id(draw.status): (step, draw) for draw in draws}
@@ -208,28 +274,11 @@ def test_raise_raises_at_once():
         ts.Sampler(on_invalid="raise")(lazy(BAD))
 
 
-@pytest.mark.parametrize(
-    ("label", "dispatches", "reads"),
-    list(zip(SETTINGS, [2, 3, 4, 4, 5], [1, 2.1, 1.1, 1.1, 3], strict=True)),
-)
-def test_dispatches_and_reads(label, dispatches, reads):
-    rows = np.random.default_rng(0).gumbel(0, 2, (2, 100_000)).astype(np.float32)
-    counts = traffic(SETTINGS[label], rows, mx.float32)
-    assert (counts[:, 0] == dispatches).all()
-    assert rows[0].nbytes <= counts[:, 1].min() <= counts[:, 1].max() <= reads * rows[0].nbytes
-
-
-@pytest.mark.parametrize("settings", [{"top_p": 0.95}, {"top_k": 50, "top_p": 0.9}])
-def test_equal_scores_take_a_bounded_number_of_reads(settings):
-    rows = np.zeros((1, 100_000), np.float32)
-    assert traffic(settings, rows, mx.float32)[0, 1] <= 6 * rows.nbytes
-
-
 def test_a_row_is_spread_over_groups():
     sampler, scores = ts.Sampler(seed=0), mx.zeros(151_936)
-    with emulated_device() as device:
+    with emulated_device() as emulator:
         mx.eval(sampler(scores))
-    assert [dispatch.groups for dispatch in device.dispatches[-3:]] == [38, 38, 1]
+    assert [dispatch.groups for dispatch in emulator.dispatches[-3:]] == [38, 38, 1]
 
 
 def test_many_short_rows_need_little_memory():

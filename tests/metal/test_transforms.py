@@ -87,6 +87,7 @@ def test_the_first_use_can_be_under_a_transform(transform):
 @pytest.mark.parametrize("seed", [1, None])
 def test_a_call_that_would_freeze_is_refused(transform, seed):
     sampler = ts.Sampler(seed=seed)
+    sampler(mx.array(SCORES)), sampler(mx.array(SCORES[0])), sampler.reset()
     with pytest.raises(ValueError, match=r"freeze.*sampler\.draw"):
         transform(lambda scores: sampler(scores))(mx.array(SCORES))
     assert sampler.position == 0
@@ -96,6 +97,22 @@ def test_greedy_has_nothing_to_freeze():
     sampler = ts.Sampler(temperature=0)
     found = mx.compile(lambda scores: sampler(scores))(mx.array(SCORES))
     assert found.tolist() == SCORES.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("seed", [1, None])
+def test_a_sampler_in_use_works_under_grad_and_vmap(seed):
+    def tokens(backend, under_grad, under_vmap):
+        mx.random.seed(3)
+        sampler, scores = ts.Sampler(seed=seed, backend=backend), mx.array(SCORES[0, 0])
+        drawn = [sampler(scores), sampler(scores), under_grad(sampler, scores), sampler(scores)]
+        drawn.append(under_vmap(lambda row: sampler.draw(row, seed=5).token, mx.array(SCORES[0])))
+        return [x.tolist() for x in drawn]
+
+    def by_gradient(sampler, scores):
+        return mx.grad(lambda scores: scores[sampler(scores)])(scores).argmax()
+
+    found = tokens("metal", by_gradient, lambda f, rows: mx.vmap(f)(rows))
+    assert found == tokens("cpu", lambda f, x: f(x), lambda f, rows: mx.stack([*map(f, rows)]))
 
 
 def test_the_counting_call_works_under_grad():

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core
+from tokensampler.arrays import tracing
+from tokensampler.arrays.backlog import MlxBacklog
 from tokensampler.arrays.base import Array, rebased, wrong_dtype
 from tokensampler.arrays.numpy import NUMPY
 
@@ -24,7 +26,7 @@ class MLX:
         try:
             self.mx.eval(array)
         except ValueError as error:
-            if "function transformations" not in str(error):
+            if not tracing.is_traced(array):
                 raise
             raise ValueError(
                 "this call reads an MLX array back to the CPU, which cannot be done under "
@@ -73,6 +75,15 @@ class MLX:
 
     def is_lazy(self, array: Array) -> bool:
         return True
+
+    def is_traced(self, array: Array) -> bool:
+        return tracing.is_traced(array)
+
+    def has_values(self, array: Array) -> bool:
+        return not tracing.is_placeholder(array)
+
+    def backlog(self) -> MlxBacklog[Any]:
+        return MlxBacklog(self.mx)
 
     def seed_halves(self, key: Array = None) -> Array:
         """The low and the high half of a fresh seed, not yet evaluated."""

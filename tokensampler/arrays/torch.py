@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.arrays.backlog import CudaBacklog
 from tokensampler.arrays.base import Array, rebased, wrong_dtype
 from tokensampler.arrays.numpy import NUMPY
 
@@ -44,7 +45,13 @@ class Torch:
 
     def from_numpy(self, values: Array, like: Array) -> Array:
         tensor = self.torch.from_numpy(np.asarray(values))
-        return tensor if like.is_cpu else tensor.to(like.device)
+        if like.is_cpu:
+            return tensor
+        if not tensor.numel():
+            return like.new_empty(tensor.shape, dtype=tensor.dtype)
+        if like.is_cuda:  # only a copy from pinned memory is sure not to wait
+            return tensor.pin_memory().to(like.device, non_blocking=True)
+        return tensor.to(like.device)
 
     def tokens(self, ids: Array, like: Array) -> Array:
         return self.from_numpy(ids, like) if isinstance(ids, (np.ndarray, np.generic)) else ids
@@ -54,6 +61,15 @@ class Torch:
 
     def is_lazy(self, array: Array) -> bool:
         return not array.is_cpu
+
+    def is_traced(self, array: Array) -> bool:
+        return bool(array.is_cuda and self.torch.cuda.is_current_stream_capturing())
+
+    def has_values(self, array: Array) -> bool:
+        return not self.is_traced(array)
+
+    def backlog(self) -> CudaBacklog[Any]:
+        return CudaBacklog(self.torch)
 
     def fresh_seed(self) -> int:
         return int(self.torch.empty((), dtype=self.torch.int64, device="cpu").random_())

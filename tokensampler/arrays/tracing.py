@@ -5,7 +5,7 @@ import io
 import threading
 from typing import Any
 
-from tokensampler.arrays import Array
+from tokensampler.arrays.base import Array
 
 
 @functools.cache
@@ -15,40 +15,47 @@ def mlx() -> Any:
     return mlx.core
 
 
-_probe = threading.local()
+class _Probe(threading.local):
+    """MLX runs a compiled function's Python body once for each kind of input, but every time for
+    traced arrays. (And for any while compilation is disabled.)
 
-
-def _note_run(array: Array) -> Array:
-    _probe.ran = True
-    return array
-
-
-def _compiled_probe() -> Any:
-    """One for each thread, so that its traces go while the thread still holds the GIL.
-
-    MLX's own clean-up of them comes later, races with Python's exit, and can abort the process.
+    Each thread has its own, so that its traces go while the thread still holds the GIL. MLX's own
+    clean-up of them comes later, races with Python's exit, and can abort the process.
     """
-    if not hasattr(_probe, "compiled"):
-        _probe.compiled = mlx().compile(_note_run, shapeless=True)
-    return _probe.compiled
+
+    def __init__(self) -> None:
+        self.state: tuple[Any, list[None]] | None = None
+
+    def start(self) -> tuple[Any, list[None]]:
+        runs: list[None] = []
+
+        def body(*arrays: Array) -> Array:
+            runs.append(None)
+            return arrays[0]
+
+        self.state = mlx().compile(body, shapeless=True), runs
+        return self.state
 
 
-def _runs_again(array: Array) -> bool:
-    for _ in range(2):
-        _probe.ran = False
-        _compiled_probe()(array)
-        if not _probe.ran:
-            return False
-    return True
+_probe = _Probe()
 
 
-def is_traced(array: Array) -> bool:
-    """Whether the array stands for an argument of mx.compile, mx.vmap or the like.
+def is_traced(*arrays: Array) -> bool:
+    """Whether any of them stands for an argument of mx.compile, mx.vmap or the like."""
+    compiled, runs = _probe.state or _probe.start()
+    compiled(*arrays)
+    if not runs:
+        return False
 
-    MLX runs a compiled function's Python body once for each kind of input, but every time for
-    such an array. (And for any array while compilation is disabled.)
-    """
-    return _runs_again(array) and not _runs_again(mlx().array(0))
+    def runs_again(*arrays: Array) -> bool:
+        compiled(*arrays)
+        runs.clear()
+        compiled(*arrays)
+        return bool(runs)
+
+    found = runs_again(*arrays) and not runs_again(mlx().array(0))
+    runs.clear()
+    return found
 
 
 def is_placeholder(array: Array) -> bool:
@@ -64,29 +71,9 @@ def is_placeholder(array: Array) -> bool:
 def is_scheduled(array: Array) -> bool:
     """Whether mx.eval or mx.async_eval has reached this array, which cuts it from its graph.
 
-    If not, MLX walks that graph by recursion, and a deep one overflows the stack: see `receipt`.
+    MLX has no call for this, but can print an array's graph. It walks that graph by recursion, so
+    a deep one overflows the stack.
     """
     graph = io.StringIO()
     mlx().export_to_dot(graph, array)
     return "->" not in graph.getvalue()
-
-
-def evaluated_with(array: Array, other: Array) -> Array:
-    """The array, such that evaluating it evaluates the other too, and a new `receipt`."""
-    mx = mlx()
-    _probe.receipt = None if is_traced(other) else mx.stop_gradient(mx.array(0))
-    return array if _probe.receipt is None else mx.depends(array, [other, _probe.receipt])
-
-
-def receipt() -> Array | None:
-    """An array that is scheduled along with this thread's last `evaluated_with`; None if traced.
-
-    Its own graph is one operation, which takes no dispatch.
-    """
-    return _probe.receipt
-
-
-def either_flags(first: Array, second: Array) -> Array:
-    """first | second. Under mx.vmap, MLX's | is wrong if only one of them is mapped."""
-    both = mlx().stack([first, second])
-    return both[0] | both[1]

@@ -18,6 +18,18 @@ class Backend(Protocol):
         """What a hook sees, as `Outcome.tempered_scores` in the request's framework; the status."""
 
 
+class Replay(Protocol):
+    """Lazy tokens and statuses for little Python, or None if the call has to go the whole way."""
+
+    def draw(
+        self, scores: Array, seed: object, stream: object, position: object
+    ) -> Outcome | None: ...
+
+    def draw_rows(
+        self, scores: Array, seeds: Sequence[int], streams: Sequence[int], positions: Sequence[int]
+    ) -> Outcome | None: ...
+
+
 class Gpu(Backend, Protocol):
     """A back end that may be missing or lack a step. The CPU then gives the same tokens."""
 
@@ -33,6 +45,9 @@ class Gpu(Backend, Protocol):
         self, plans: Sequence[Plan], request: Request, want: Want, asked: bool
     ) -> str | None:
         """Why the CPU has to run this call, or None. `asked` is False under "auto"."""
+
+    def replay(self, plans: tuple[Plan, ...], asked: bool) -> Replay | None:
+        """For calls on its framework's arrays with no history and no mask."""
 
     def run_rows(self, plans: Sequence[Plan], request: Request, want: Want) -> Outcome:
         """As `run`, for scores [rows, V] with a plan for each row and no per-row settings.

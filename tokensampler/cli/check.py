@@ -5,32 +5,27 @@ import contextlib
 import importlib.metadata
 import itertools
 import platform
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tokensampler import __version__, backends, reference
 from tokensampler.arrays import Array, to_numpy
-from tokensampler.backends.metal import device, parity, search, selfcheck
-from tokensampler.backends.metal.launch import FORMATS
+from tokensampler.backends.cuda import backend as cuda
+from tokensampler.backends.cuda.launcher import torch
+from tokensampler.backends.gpu import parity, selfcheck
+from tokensampler.backends.gpu.kernel import FORMATS
+from tokensampler.backends.metal import device, search
+from tokensampler.cli import timing
 from tokensampler.cli.errors import CommandError
+from tokensampler.extras import model_source
 from tokensampler.sampler import Sampler
 from tokensampler.terminal import escape_controls
 
 PACKAGES = ("numpy", "mlx", "mlx-lm", "torch", "transformers")
 VOCAB_SIZE = 151_936
-SETTINGS: dict[str, dict[str, Any]] = {
-    "greedy": {"temperature": 0.0},
-    "T=0.8": {"temperature": 0.8},
-    "T=0.7, k=50, p=0.9": {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
-    "min_p=0.05": {"temperature": 1.0, "min_p": 0.05},
-    "p=0.95": {"temperature": 1.0, "top_p": 0.95},
-}
-SECONDS_EACH = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,25 +39,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     mx = _mlx()
     _print_section("Versions", list(_versions(mx)))
-    scores = np.random.default_rng(0).gumbel(-12, 0.8, (1, VOCAB_SIZE)).astype(np.float32)
-    scores = scores if mx is None else mx.array(scores)
+    row = np.random.default_rng(0).gumbel(-12, 0.8, (1, VOCAB_SIZE)).astype(np.float32)
+    scores = {"cpu": row if mx is None else mx.array(row)}
+    if device.available():
+        scores["metal"] = scores["cpu"]
+    if backends.CUDA.available():
+        scores["cuda"] = torch().from_numpy(row).cuda()
 
-    problems = {name: list(_problems(name, scores)) for name in _backends()}
+    problems = {name: list(_problems(name, scores[name])) for name in scores}
     verdicts = [[name, "FAILED" if found else "passed"] for name, found in problems.items()]
-    if "metal" not in problems:
-        verdicts.append(["metal", f"not available: {device.why_missing()}"])
+    for name, why_missing in ("metal", device.why_missing), ("cuda", cuda.why_missing):
+        if name not in problems:
+            verdicts.append([name, f"not available: {why_missing()}"])
     _print_section("Parity with the reference (tokens, mass, cuts and weights)", verdicts)
     for name, found in problems.items():
         for line in "\n".join(dict.fromkeys(found)).splitlines():
             print(f"  {name}: {escape_controls(line)}")
 
-    sound = [name for name, found in problems.items() if not found]
+    sound = {name: scores[name] for name, found in problems.items() if not found}
+    has_mlx_lm = mx is not None and timing.mlx_lm_module("generate")
+    peer = {"mlx-lm": scores["cpu"]} if has_mlx_lm else {}
     kind = "NumPy" if mx is None else "MLX"
     title = f"Median microseconds a token ({VOCAB_SIZE:,} synthetic float32 scores, {kind})"
-    _print_section(title, list(_times(sound, scores, mx)))
+    _print_section(title, list(timing.call_times(sound | peer)))
     passed = len(sound) == len(problems)
     if args.model is not None:
         passed = _check_model(args.model) and passed
+    if mx is not None and has_mlx_lm:
+        _print_loop(mx, args.model, [name for name in ("metal", "cpu") if name in sound])
     print("\nAll checks passed." if passed else "\nSome checks FAILED.")
     return 0 if passed else 1
 
@@ -73,8 +77,16 @@ def _mlx() -> Any:
     return None
 
 
-def _backends() -> list[str]:
-    return ["cpu", "metal"] if device.available() else ["cpu"]
+def _print_loop(mx: ModuleType, name: str | None, names: list[str]) -> None:
+    model = None
+    if name is not None and "metal" in names:  # on a CPU, a real model would take minutes
+        with contextlib.suppress(OSError, ValueError):  # mlx-lm runs no masked model
+            model, _ = importlib.import_module("mlx_lm").load(model_source(name))
+    if model is None:
+        name = f"a random Llama of {timing.LAYERS} layers and {VOCAB_SIZE:,} ids"
+        model = timing.random_llama(mx, VOCAB_SIZE)
+    title = f"Median tokens a second in mlx-lm's loop ({name})"
+    _print_section(escape_controls(title), list(timing.loop_rates(mx, model, names)))
 
 
 def _versions(mx: Any) -> Iterator[list[str]]:
@@ -91,14 +103,15 @@ def _versions(mx: Any) -> Iterator[list[str]]:
     else:
         found = mx.device_info(device.find()) if device.available() else mx.device_info()
         yield ["device", f"{found.get('device_name')} ({found.get('architecture')})"]
+    if backends.CUDA.available():
+        yield ["CUDA device", f"{torch().cuda.get_device_name()} (CUDA {torch().version.cuda})"]
 
 
 def _problems(name: str, scores: Array) -> Iterator[str]:
-    backend = backends.METAL if name == "metal" else backends.CPU
-    formats = [x for x in FORMATS if x != "bfloat16" or not isinstance(scores, np.ndarray)]
+    backend = backends.GPUS.get(name, backends.CPU)
     checks: list[tuple[Any, ...]] = [
-        (parity.compare, part, format, backend, reference.run)
-        for part, format in itertools.product(parity.CASES, formats)
+        (parity.compare, backend, layout, format, reference.run)
+        for layout, format in itertools.product(parity.LAYOUTS.values(), FORMATS)
     ]
     if name == "metal":
         checks += [(search.check, word_type) for word_type in search.WORD_TYPES]
@@ -107,36 +120,12 @@ def _problems(name: str, scores: Array) -> Iterator[str]:
 
 
 def _compare_samplers(name: str, scores: Array) -> str | None:
-    """The calls that are timed, which on Metal are the lazy ones."""
-    for label, settings in SETTINGS.items():
+    """The calls that are timed, which on a GPU are the lazy ones."""
+    for label, settings in timing.SETTINGS.items():
         ours, right = (Sampler(**settings, seed=0, backend=x) for x in (name, "reference"))
         if any(to_numpy(ours(scores)) != to_numpy(right(scores)) for _ in range(3)):
             return f"wrong token for {label}"
     return None
-
-
-def _times(names: list[str], scores: Array, mx: Any) -> Iterator[list[str]]:
-    makers: dict[str, Callable[..., Any]] = {
-        name: partial(Sampler, seed=0, backend=name) for name in names
-    }
-    with contextlib.suppress(ImportError):
-        stock = importlib.import_module("mlx_lm.sample_utils").make_sampler
-        makers["mlx-lm"] = lambda temperature, **others: stock(temperature, **others)
-    wait = (lambda token: None) if mx is None else mx.eval
-    yield ["", *makers]
-    for label, settings in SETTINGS.items():
-        seconds = [_median_seconds(make(**settings), scores, wait) for make in makers.values()]
-        yield [label, *(f"{1e6 * x:,.0f}" for x in seconds)]
-
-
-def _median_seconds(sampler: Any, scores: Array, wait: Callable[[Array], None]) -> float:
-    wait(sampler(scores))  # compiles
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < SECONDS_EACH:
-        start = time.perf_counter()
-        wait(sampler(scores))
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def _check_model(name: str) -> bool:

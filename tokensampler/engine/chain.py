@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokensampler.arrays import Array, find_framework, to_numpy, tracing
+from tokensampler.arrays import Array, find_framework, to_numpy
 from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
 from tokensampler.engine.choice import Choice, choice
@@ -78,8 +78,6 @@ class Chain:
         runner, request = _choose(backend, plan, request, want)
         outcome = runner.run(plan, request, want)
         outcome.status = _either(outcome.status, faults, request)
-        if not isinstance(outcome.status, np.ndarray):
-            outcome.token = tracing.evaluated_with(outcome.token, outcome.status)
         return outcome
 
     def choice(self, backend: str, request: Request) -> Choice:
@@ -125,7 +123,9 @@ def _either(status: Any, earlier: Any, request: Request) -> Any:
         return np.asarray(status | to_numpy(earlier))
     if isinstance(earlier, np.ndarray):
         earlier = request.framework.from_numpy(earlier, request.scores)
-    return tracing.either_flags(status, earlier)
+    # Under mx.vmap, MLX's | is wrong if only one of its operands is mapped.
+    both = request.framework.join([status[None], earlier[None]])
+    return both[0] | both[1]
 
 
 def apply_hook(hook: Hook, tokens: Any, scores: Array) -> Any:
@@ -148,6 +148,8 @@ def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
     if tokens is not None:  # a copy, in case the hook writes to it
         if framework.name == "mlx" and find_framework(tokens) is framework:
             tokens = type(tokens)(tokens)
+        elif getattr(tokens, "is_cuda", False) and tokens.device == getattr(scores, "device", None):
+            tokens = tokens.long().clone()
         else:
             tokens = framework.from_numpy(history(tokens).copy(), scores)
     result = apply_hook(hook, tokens, scores)

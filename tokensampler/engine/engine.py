@@ -7,9 +7,10 @@ import numpy as np
 from tokensampler import _core
 from tokensampler.arrays import Array, check_shape, find_framework, framework_of
 from tokensampler.backends import cpu
+from tokensampler.backends.base import Replay
 from tokensampler.backends.request import Request
 from tokensampler.engine.chain import Chain
-from tokensampler.engine.choice import check_name, stays_on_cpu
+from tokensampler.engine.choice import check_name, new_replay, stays_on_cpu
 from tokensampler.engine.invalid import Watch
 from tokensampler.engine.text import Text
 from tokensampler.plan import Outcome, Plan, Want
@@ -32,6 +33,7 @@ class Engine:
         self.native = None if self.plan is None else cpu.native_plan(self.plan)
         self.direct = self.native if backend in ("auto", "cpu") else None
         self.see = watch.see
+        self._replays: dict[type, Replay] = {}  # by the type of the scores; empty without a GPU
 
     def run(
         self,
@@ -50,6 +52,11 @@ class Engine:
         The native core reads the usual forms of them as they are. A request is built only for
         hooks, for another back end, or for forms that have to be checked or broadcast first.
         """
+        if self._replays and tokens is None and mask is None and state is None and want is None:
+            replay = self._replays.get(type(scores))
+            if replay and (outcome := replay.draw(scores, seed, stream, position)):
+                self.watch.follow(outcome)
+                return outcome
         plan, host = self.direct, None
         if plan is not None:
             past = tokens.known if type(tokens) is Text and not tokens.pending else tokens
@@ -76,7 +83,10 @@ class Engine:
             scores, seed, stream, position, tokens, mask, state, generated=generated, host=host
         )
         outcome = self.outcome(request, want or Want())
-        self.watch.see(outcome.status)
+        if self.plan and type(scores) not in self._replays:
+            replay = new_replay(self.backend, (self.plan,), request.framework.name)
+            self._replays |= {type(scores): replay} if replay else {}
+        self.watch.attend(outcome)
         return outcome
 
     def outcome(self, request: Request, want: Want) -> Outcome:

@@ -1,16 +1,15 @@
 """What a sampler does about rows with NaN, +inf or nothing to draw."""
 
 import copy
-import threading
-from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from tokensampler.arrays import Array, to_numpy, tracing
+from tokensampler.arrays import Array, framework_of, to_numpy
+from tokensampler.arrays.backlog import Backlog, GpuFramework
 from tokensampler.caller import warn
-from tokensampler.plan import Status
+from tokensampler.plan import Outcome, Status
 
 POLICIES = ("warn", "raise", "ignore")
 
@@ -37,32 +36,6 @@ class InvalidScoresWarning(RuntimeWarning):
     """A row held NaN, +inf or nothing to draw, under on_invalid="warn"."""
 
 
-class _Backlog(threading.local):
-    """Lazy statuses with their receipts. Only the thread that made them can evaluate them.
-
-    A generation loop builds step n + 1, with any number of calls, while step n runs. So the
-    statuses of step n are free to read once step n + 1 has been scheduled. One that nobody has
-    evaluated by then is dropped, never forced.
-    """
-
-    MOST_CALLS = 256  # kept of one step
-
-    def __init__(self) -> None:
-        self.running: deque[tuple[Array, Array, Any]] = deque()
-        self.building: deque[tuple[Array, Array, Any]] = deque(maxlen=self.MOST_CALLS)
-
-    def exchange(self, status: Array, receipt: Array, own: Any) -> list[Any]:
-        """Takes a new status, and gives the earlier ones that are ready."""
-        building, finished = self.building, []
-        if building and any(tracing.is_scheduled(building[end][1]) for end in (0, -1)):
-            finished, self.running = list(self.running), building.copy()
-            building.clear()
-        building.append((status, receipt, own))
-        # An evaluation that failed may have reached a receipt and not its status.
-        ready = (call for call in finished if all(map(tracing.is_scheduled, call[1::-1])))
-        return [to_numpy(status) * own for status, _, own in ready]
-
-
 class Watch:
     """Applies one sampler's `on_invalid` policy."""
 
@@ -74,7 +47,7 @@ class Watch:
         self.policy = policy
         self.fatal = _ALL if policy == "raise" else 0  # the flags for which it raises
         self._warning_left = [True] if policy == "warn" else []
-        self._backlog = _Backlog()
+        self._backlogs: dict[type, Backlog[Sequence[Watch]]] = {}
 
     def under_a_grammar(self) -> "Watch":
         """The same policy and single warning, except that an empty row never gives token 0."""
@@ -83,21 +56,30 @@ class Watch:
         return watch
 
     def see(self, status: Any) -> None:
-        """`status` is NumPy, or the lazy one of the draw just made, which only raising awaits."""
-        self.warn_of(_unless_fatal(status, self.fatal) if self.fatal else status, True)
+        """Applies it to a status on the host."""
+        _see(status, self.fatal, (self,))
 
-    def warn_of(self, status: Any, own: Any) -> None:
-        """`own` says which rows are this sampler's."""
-        if not self._warning_left:
-            return
-        if isinstance(status, np.ndarray | np.generic):
-            if np.count_nonzero(status := status * own):
-                self._warn(_describe(status))
-        elif (receipt := tracing.receipt()) is not None:
-            ready = self._backlog.exchange(status, receipt, own)
-            if (earlier := next(filter(np.count_nonzero, ready), None)) is not None:
-                self._backlog = _Backlog()
-                self._warn(f"in an earlier call, {_describe(earlier)}")
+    def attend(self, outcome: Outcome) -> None:
+        """Applies it to an outcome, which may be lazy. Only raising waits for the GPU."""
+        _attend(outcome, self.fatal, (self,))
+
+    def follow(self, outcome: Outcome, watches: Sequence["Watch"] = ()) -> None:
+        """The same for a lazy outcome that is known not to be traced.
+
+        With `watches`, which has one for each row, this one keeps the status for them all.
+        """
+        status = outcome.status
+        if self.fatal:
+            self.see(to_numpy(status))
+        elif self._warning_left:
+            backlog = self._backlogs.get(type(status))
+            if backlog is None:
+                backlog = self._backlogs[type(status)] = _gpu_framework(status).backlog()
+            outcome.token, faults = backlog.exchange(
+                outcome.token, status, watches, outcome.receipt
+            )
+            for earlier, owners in faults:
+                _warn_of(earlier, owners or (self,), "in an earlier call, ")
 
     def _warn(self, problem: str) -> None:
         try:
@@ -108,14 +90,43 @@ class Watch:
         warn(f"{problem}. {advice}", InvalidScoresWarning)
 
 
-def see_rows(watches: Sequence[Watch], status: Any) -> None:
+def attend_rows(watches: Sequence[Watch], outcome: Outcome, maybe_traced: bool = True) -> None:
     """Applies each row's own policy."""
-    if isinstance(status, np.ndarray) and not np.count_nonzero(status):
+    if isinstance(outcome.status, np.ndarray) and not np.count_nonzero(outcome.status):
         return
-    if any(fatal := [watch.fatal for watch in watches]):
-        status = _unless_fatal(status, np.array(fatal, np.uint8))
+    fatal = [watch.fatal for watch in watches]
+    _attend(outcome, np.array(fatal, np.uint8) if any(fatal) else 0, watches, maybe_traced)
+
+
+def _gpu_framework(status: Array) -> GpuFramework:
+    return cast(GpuFramework, framework_of(status))
+
+
+def _attend(
+    outcome: Outcome, fatal: Any, watches: Sequence[Watch], maybe_traced: bool = True
+) -> None:
+    status = outcome.status
+    if isinstance(status, np.ndarray | np.generic):
+        _see(status, fatal, watches)
+    elif isinstance(fatal, np.ndarray) or fatal:
+        if not _gpu_framework(status).has_values(status):
+            raise ValueError(
+                'on_invalid="raise" reads each status back, which cannot be done under mx.compile '
+                'or mx.vmap, or in a CUDA graph: use "ignore" there, and return draw(...).status'
+            )
+        _see(to_numpy(status), fatal, watches)
+    else:
+        keeper = next((watch for watch in watches if watch._warning_left), None)
+        if keeper and not (maybe_traced and _gpu_framework(status).is_traced(status)):
+            keeper.follow(outcome, watches if len(watches) > 1 else ())
+
+
+def _warn_of(status: Any, watches: Sequence[Watch], when: str = "") -> None:
+    """There is a watch for each row, or one for all."""
     for watch in dict.fromkeys(watches):
-        watch.warn_of(status, [other is watch for other in watches])
+        own = status if len(watches) == 1 else status * [other is watch for other in watches]
+        if watch._warning_left and np.count_nonzero(own):
+            watch._warn(when + _describe(own))
 
 
 def failure(message: str, rows: Sequence[int]) -> InvalidScoresError:
@@ -124,21 +135,16 @@ def failure(message: str, rows: Sequence[int]) -> InvalidScoresError:
     return error
 
 
-def _unless_fatal(status: Any, fatal: Any) -> Any:
-    """The status on the host, if it has none of the fatal flags."""
-    if not isinstance(status, np.ndarray | np.generic):
-        if tracing.is_placeholder(status):
-            raise ValueError(
-                'on_invalid="raise" reads each status back, which cannot be done under '
-                'mx.compile or mx.vmap: use "ignore" there, and return draw(...).status'
-            )
-        status = to_numpy(status)
+def _see(status: Any, fatal: Any, watches: Sequence[Watch]) -> None:
+    """Raises if a status on the host has any of the fatal flags, and otherwise may warn."""
+    if not np.count_nonzero(status):
+        return
     if len(rows := np.flatnonzero(faults := status & fatal)):
         problem = _describe(faults).replace(_GIVES_0, "")
         if np.broadcast_to(fatal, np.shape(status)).item(rows[0]) != _ALL:
             problem += ": the scores, the stages or the mask forbid all that the grammar allows"
         raise failure(problem, rows.tolist())
-    return status
+    _warn_of(status, watches)
 
 
 def _describe(status: Any) -> str:

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core
-from tokensampler.arrays import Array, Framework, to_numpy, tracing
+from tokensampler.arrays import Array, Framework, to_numpy
 from tokensampler.backends import GPUS
 from tokensampler.backends.request import Request
-from tokensampler.engine.choice import choice, stays_on_cpu
+from tokensampler.engine.choice import choice, shared_replay, stays_on_cpu
 from tokensampler.engine.engine import Engine
-from tokensampler.engine.invalid import see_rows
+from tokensampler.engine.invalid import attend_rows
 from tokensampler.engine.text import Text
 from tokensampler.plan import Outcome, Want
 
@@ -33,10 +33,12 @@ def run_rows(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcom
     if all(stays_on_cpu(name, framework) for name in backends):
         outcome = _on_cpu(rows, scores, framework)
     elif len(backends) == 1 and all(row.engine.plan for row in rows):
+        if replayed := _replayed(rows, scores, framework):
+            return replayed
         outcome = _together(rows, scores, framework)
     else:
         outcome = _one_by_one(rows, scores, framework)
-    see_rows([row.engine.watch for row in rows], outcome.status)
+    attend_rows([row.engine.watch for row in rows], outcome)
     return outcome
 
 
@@ -66,6 +68,17 @@ def _on_cpu(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome
     return outcome
 
 
+def _replayed(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome | None:
+    engines, seeds, streams, positions, texts, masks, _ = zip(*rows, strict=True)
+    if any(texts) or any([mask is not None for mask in masks]):
+        return None
+    replay = shared_replay(engines[0].backend, tuple([x.plan for x in engines]), framework.name)
+    outcome = replay.draw_rows(scores, seeds, streams, positions) if replay else None
+    if outcome:
+        attend_rows([engine.watch for engine in engines], outcome, maybe_traced=False)
+    return outcome
+
+
 def _together(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome:
     engines, seeds, streams, positions, texts, masks, _ = map(list, zip(*rows, strict=True))
     plans = [engine.plan for engine in engines]
@@ -79,10 +92,7 @@ def _together(rows: Sequence[Row], scores: Array, framework: Framework) -> Outco
         return _on_cpu(on_host, scores, framework)
     if any(texts):
         request.tokens = [text and text.on_device(framework, scores) for text in texts]
-    outcome = GPUS[name].run_rows(plans, request, Want())
-    if framework.name == "mlx":
-        outcome.token = tracing.evaluated_with(outcome.token, outcome.status)
-    return outcome
+    return GPUS[name].run_rows(plans, request, Want())
 
 
 def _one_by_one(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome:
@@ -92,10 +102,7 @@ def _one_by_one(rows: Sequence[Row], scores: Array, framework: Framework) -> Out
     if any(isinstance(token, np.ndarray) for token in tokens):  # the GPU has been waited for
         token, status = (np.concatenate([to_numpy(x) for x in xs]) for xs in (tokens, statuses))
         return Outcome(token.astype(np.int64), status, states)
-    token, status = framework.join(tokens), framework.join(statuses)
-    if framework.name == "mlx":
-        token = tracing.evaluated_with(token, status)
-    return Outcome(token, status, states)
+    return Outcome(framework.join(tokens), framework.join(statuses), states)
 
 
 def _state_of(outcome: Outcome) -> float:

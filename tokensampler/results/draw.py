@@ -62,13 +62,18 @@ def want_for(logprobs: int | None, probs: bool, scores: ArrayT) -> Want | None:
 
 @functools.lru_cache(maxsize=64)
 def _want(top: int, weights: bool) -> Want:
-    return Want(mass=True, top=top, weights=weights)
+    return Want(mass=True, top=top, weights=weights, logprob=not (top or weights))
 
 
 def make_draw(outcome: Outcome, scores: ArrayT, logprobs: int | None) -> Draw[ArrayT]:
     draw = Draw(outcome.token, outcome.status, outcome.state)
     if logprobs is not None:
-        draw.logprob, draw.top_tokens, draw.top_logprobs = _core.logprobs(outcome, int(logprobs))
+        if outcome.mass is None:  # a GPU has the log-probability, and no best tokens are wanted
+            shape = *outcome.logprob.shape, 0
+            reports: Any = outcome.logprob, np.empty(shape, np.int64), np.empty(shape, np.float32)
+        else:
+            reports = _core.logprobs(outcome, int(logprobs))
+        draw.logprob, draw.top_tokens, draw.top_logprobs = reports
     if type(scores) is not np.ndarray:
         framework = framework_of(scores)
         draw.token = framework.tokens(draw.token, scores)

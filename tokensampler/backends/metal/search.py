@@ -3,11 +3,13 @@
 import numpy as np
 
 from tokensampler.arrays import Array
-from tokensampler.backends.metal import device, selfcheck
-from tokensampler.backends.metal.kernel import FEWEST_ELEMENTS, THREADS, Kernel
+from tokensampler.backends.gpu.kernel import PADDED_WIDTH, THREADS, Kernel, Variant
+from tokensampler.backends.metal import device
+from tokensampler.backends.metal.backend import METAL
+from tokensampler.backends.metal.launcher import LAUNCHER
 from tokensampler.reference import cdf as reference
 
-SEARCH = Kernel("search", "cdf bits sizes", "found")
+SEARCH = Variant(Kernel("search", "cdf bits sizes", "found"))
 WORD_TYPES = ("uint32", "uint64")
 MOST_GROUPS = 1 << 16  # beyond so many, each thread takes several words
 
@@ -20,12 +22,11 @@ def search(cdf: Array, bits: Array) -> Array:
     groups = min(-(-bits.size // THREADS), MOST_GROUPS)
     sizes = [*cdf.shape, bits.shape[1], groups * THREADS]
     inputs = [cdf, bits, mx.array(sizes, mx.uint32)]
-    (found,) = SEARCH([_padded(x) for x in inputs], [(bits.shape, mx.uint32)], groups=(groups, 1))
-    return found
+    return LAUNCHER.launch(SEARCH, [_padded(x) for x in inputs], [bits.shape], (groups, 1))[0]
 
 
 def _padded(array: Array) -> Array:
-    missing = FEWEST_ELEMENTS - array.size
+    missing = PADDED_WIDTH - array.size
     return device.mlx().pad(array.reshape(-1), (0, missing)) if missing > 0 else array
 
 
@@ -33,9 +34,9 @@ def is_usable(word_type: str) -> bool:
     """Whether MLX runs on the GPU by default, and the kernel has passed its self-check there."""
     if not device.is_default():
         return False
-    if problem := selfcheck.failure(check, word_type):
-        selfcheck.give_up("auto", problem)
-    return not problem
+    if failure := METAL.selfcheck.failure(frozenset([("search", word_type)]), check, word_type):
+        METAL.selfcheck.give_up(failure, asked=False)
+    return not failure
 
 
 def check(word_type: str) -> str | None:

@@ -1,0 +1,102 @@
+"""The Python that a lazy call on Metal costs, which a generation loop pays for every token."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.sample_utils import make_sampler
+
+import tokensampler as ts
+from benchmarks import report
+from benchmarks.options import Options
+from benchmarks.report import NOT_RUN, at_most, microseconds, number
+from benchmarks.timing import race
+from tests.emulator import metal_device
+from tests.emulator.device import Device
+
+T = TypeVar("T")
+WIDTH = 1000  # building a graph costs the same at any width
+ROWS = 8
+CARD = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
+PEER = "mlx-lm, T=0.7 k=50 p=0.9"
+MIXED_PEER = f"mlx-lm, a sampler for each of {ROWS} rows"
+
+
+def main(options: Options) -> None:
+    report.heading("The host's cost of a lazy call on Metal")
+    report.paragraph(
+        "Median microseconds from a call to its lazy token, and the ratio to mlx-lm's sampler. "
+        "Calls follow one another with no evaluation, so no GPU is timed. In the first two columns "
+        "each kernel is an operation of MLX's graph; without a Mac, the emulator provides it. In "
+        "the last two, which have the targets and need the emulator, kernel calls are stubbed."
+    )
+    with metal_device() as emulator:
+        whole = _in_a_thread(_timings, options, emulator, False)
+        stubbed = _in_a_thread(_timings, options, emulator, True) if emulator else {}
+    lines = []
+    for name, (seconds, ratio, most) in whole.items():
+        lines.append([name, microseconds(seconds), number(ratio), NOT_RUN, NOT_RUN])
+        if name in stubbed:
+            seconds, ratio, _ = stubbed[name]
+            lines[-1][3:] = microseconds(seconds), at_most(ratio, most) if most else number(ratio)
+    report.table(["Call", "With kernels", "Ratio", "Stubbed", "Ratio"], lines)
+
+
+def _in_a_thread(function: Callable[..., T], *arguments: object) -> T:
+    """Each thread compiles its own graphs, so none is left from before."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _timings(
+    options: Options, emulator: Device | None, is_stubbed: bool
+) -> dict[str, tuple[float, float, float | None]]:
+    """By name: seconds, their ratio to the peer's, and the target for that."""
+    _in_a_thread(lambda: [mx.eval(call()) for call, _, _ in _calls().values()])  # the self-checks
+    calls, stubbed = _calls(), emulator.stubbed if emulator else contextlib.nullcontext
+    with stubbed() if is_stubbed else contextlib.nullcontext():
+        for call, _, _ in [*calls.values()] * 2:  # the graphs are built
+            call()
+    with stubbed():  # a generation does evaluate tokens that are 64 steps old
+        contestants = {name: lambda _, call=call: call for name, (call, _, _) in calls.items()}
+        timings = race(contestants, options.size(2000, 2), turn=50)
+    return {
+        name: (timings[name].median, timings[name].median / timings[peer].median, most)
+        for name, (_, peer, most) in calls.items()
+    }
+
+
+def _calls() -> dict[str, tuple[Callable[[], object], str, float | None]]:
+    """By name: the call, the call that it is held against, and the ratio that it is to meet."""
+    batch = mx.array(np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32))
+    row = mx.array(batch[:1])
+    each = [{**CARD, "temperature": 0.5 + i / 10, "top_k": 20 + 10 * i} for i in range(ROWS)]
+
+    def stock(temperature: float, **others: float) -> Callable[[mx.array], mx.array]:
+        return make_sampler(temperature, **others)
+
+    peer, peers = stock(**CARD), [stock(**settings) for settings in each]
+    seeded, unseeded = ts.Sampler(**CARD, seed=0), ts.Sampler(**CARD)
+    greedy, seeded_greedy = ts.Sampler(temperature=0), ts.Sampler(temperature=0, seed=0)
+    generation, alone = seeded.start(), [seeded.start()]
+    penalized = seeded.replace(repetition_penalty=1.1, penalty_window=64).start(range(500))
+    mixed = [ts.Sampler(**settings, seed=i).start() for i, settings in enumerate(each)]
+    return {
+        PEER: (lambda: peer(row), PEER, None),
+        "T=0.7 k=50 p=0.9, seeded": (lambda: seeded(row), PEER, 1),
+        "T=0.7 k=50 p=0.9, unseeded": (lambda: unseeded(row), PEER, 1),
+        "greedy, seeded": (lambda: seeded_greedy(row), PEER, 0.5),
+        "greedy, unseeded": (lambda: greedy(row), PEER, 0.5),
+        "Generation.step": (lambda: generation.step(row), PEER, 1.5),
+        "Generation.step, with a repetition penalty": (lambda: penalized.step(row), PEER, None),
+        "ts.step, one request": (lambda: ts.step(alone, row), PEER, 1.5),
+        MIXED_PEER: (
+            lambda: mx.concatenate([peers[i](batch[i : i + 1]) for i in range(ROWS)]),
+            MIXED_PEER,
+            None,
+        ),
+        f"ts.step, {ROWS} mixed requests": (lambda: ts.step(mixed, batch), MIXED_PEER, 1.5),
+    }

@@ -1,0 +1,1 @@
+"""The CUDA back end. Importing it imports no framework."""

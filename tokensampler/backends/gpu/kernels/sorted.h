@@ -1,0 +1,20 @@
+// The search of a list of ascending ids.
+#include "integers.h"
+
+namespace tokensampler {
+
+// How many of the ascending `ids` are below `id`.
+TS_FUNCTION u32 count_below(const TS_DEVICE u32* ids, u32 count, i64 id) {
+  u32 low = 0;
+  while (low < count) {
+    const u32 middle = low + (count - low) / 2;
+    if (i64(ids[middle]) < id) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
+}  // namespace tokensampler

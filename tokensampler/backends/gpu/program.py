@@ -1,0 +1,257 @@
+"""A plan as the words that the kernels read. All that needs float64 is worked out here."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tokensampler.backends.gpu import edits
+from tokensampler.backends.gpu.kernel import THREADS
+from tokensampler.backends.gpu.launcher import Constant, Shape, float_bits
+from tokensampler.backends.gpu.sequence import Layout, Needs
+from tokensampler.operations import Kind
+from tokensampler.plan import VOCABULARY_LIMIT, Op, Plan, Step
+from tokensampler.reference import arithmetic
+from tokensampler.reference.philox import FIRST_COIN_WORD
+
+SETTINGS = edits.SETTINGS | {
+    Op.VOCAB_SIZE: "size",
+    Op.TEMPERATURE: "value",
+    Op.TOP_K: "k keep_ties",
+    Op.TOP_P: "p min_tokens_to_keep keep_ties",
+    Op.MIN_P: "p min_tokens_to_keep",
+    Op.XTC: "probability threshold min_tokens_to_keep keep_ties coin",
+}
+"""The operations that the kernels have, and those of their settings that they follow."""
+
+_PROGRAM_WORDS = 8  # as in row.h
+
+# The bins of the histogram decide only how soon a cut is found, never where it is.
+_TOP_K_SPAN = 64.0  # of scores below the top one
+_USUAL_VOCABULARY = 2**18
+
+
+class _Rule(NamedTuple):
+    """As in row.h."""
+
+    temperature: float
+    share: int = 0
+    exponent: float = 0.0
+    fewest: float = 1
+    keep_ties: float = False
+
+    def words(self) -> list[int]:
+        scale = float_bits(arithmetic.scale_of(self.temperature))
+        fewest = int(min(self.fewest, VOCABULARY_LIMIT))
+        share = divmod(self.share, 1 << 32)
+        return [scale, *share, float_bits(self.exponent), fewest, int(self.keep_ties)]
+
+    def histogram_span(self) -> float | None:
+        """As a first cut, how far below the top score it may lie; None if it needs no histogram."""
+        if self.share:  # tokens further down hold less than the mass that is cut
+            return self.temperature * math.log(_USUAL_VOCABULARY / (1 - self.share / 2**64))
+        return _TOP_K_SPAN if self.fewest > THREADS and not self.exponent else None
+
+
+@dataclass
+class _RowPhase:
+    """One row's part of a phase."""
+
+    vocab_size: int
+    temperature_before: float
+    temperature: float
+    edits: list[Step] = field(default_factory=list)
+    rules: list[_Rule] = field(default_factory=list)
+    greedy: bool = False
+    xtc: list[int] = field(default_factory=list)  # its words; it ends the phase
+
+    def shape_by(self, op: Op, value: float, *options: float) -> None:
+        if op == Op.TEMPERATURE and value:
+            self.temperature = arithmetic.limit_factor(self.temperature * value)
+        elif op == Op.TEMPERATURE or (op == Op.TOP_K and value == 1 and not options[0]):
+            self.greedy = True
+        elif op == Op.TOP_K and value > 0:
+            self.rules.append(_Rule(self.temperature, fewest=value, keep_ties=options[0]))
+        elif op == Op.TOP_P and value < 1:
+            share = max(arithmetic.share_word(value), 1)  # 0 and 1 both keep the top token
+            self.rules.append(_Rule(self.temperature, share, 0.0, options[0], options[1]))
+        elif op == Op.MIN_P and value > 0:
+            exponent = float(arithmetic.exponent_floor(arithmetic.log2(value)))
+            self.rules.append(_Rule(self.temperature, 0, exponent, options[0]))
+
+    def exclude(self, step: Step) -> None:
+        probability, threshold, fewest, keep_ties, coin = step.settings
+        if probability and not self.greedy:
+            log2_threshold = np.float64(arithmetic.log2(threshold)).view(np.uint64)
+            spared = sorted(token for token in step.ids if token < VOCABULARY_LIMIT)
+            self.xtc = [
+                FIRST_COIN_WORD + int(coin),
+                *divmod(math.ceil(probability * 2.0**53), 1 << 32),
+                *divmod(int(log2_threshold), 1 << 32),
+                int(min(fewest, VOCABULARY_LIMIT)),
+                int(keep_ties),
+                len(spared),
+                *spared,
+            ]
+
+    def following(self) -> "_RowPhase":
+        return _RowPhase(self.vocab_size, self.temperature, self.temperature)
+
+    def histogram_span(self) -> float | None:
+        return self.rules[0].histogram_span() if self.rules and not self.greedy else None
+
+    def words(self, tempered: bool) -> list[int]:
+        span = self.histogram_span()
+        rules = [word for rule in self.rules for word in rule.words()]
+        head = [
+            self.vocab_size,
+            self.greedy,
+            float_bits(arithmetic.scale_of(self.temperature)),
+            float_bits(self.temperature if tempered else 1.0),
+            float_bits(THREADS / span if span else 0.0),
+            len(self.rules),
+            _PROGRAM_WORDS + len(rules) if self.xtc else 0,
+        ]
+        head += [0] * (_PROGRAM_WORDS - len(head))
+        return head + rules + self.xtc
+
+
+class Phase:
+    """Edits, temperatures and cuts, and XTC. Its tables have a row for each row of settings."""
+
+    def __init__(self, rows: Sequence[_RowPhase]) -> None:
+        self.rows = rows
+        self.edits = edits.Edits([(r.vocab_size, r.temperature_before, r.edits) for r in rows])
+        self.temperatures = np.array([row.temperature for row in rows])
+        self.needs = Needs(
+            edits=self.edits.any,
+            histogram=any(row.histogram_span() for row in rows),
+            cuts=any(row.rules and not row.greedy for row in rows),
+            xtc=any(row.xtc for row in rows),
+            greedy=all(row.greedy for row in rows),
+        )
+        self._tables: dict[bool, Constant] = {}
+
+    def table(self, tempered: bool) -> Constant:
+        """The programs of row.h. With `tempered`, the kernel `kept` divides by the temperature."""
+        if tempered not in self._tables:
+            self._tables[tempered] = Constant([row.words(tempered) for row in self.rows])
+        return self._tables[tempered]
+
+
+class Program:
+    """Phases: one, unless an edit follows a temperature or a cut, or there is an XTC.
+
+    Attributes:
+        shape: that of the rows of settings.
+        lacking: what the plan has and the kernels do not, if anything. Then there are no phases.
+        window: how many of the last tokens its edits look at.
+        is_random: whether the token depends on the key.
+    """
+
+    def __init__(
+        self, shape: Shape, rows: Sequence[list[_RowPhase]], lacking: str | None = None
+    ) -> None:
+        self.shape, self.lacking = shape, lacking
+        count = max(map(len, rows), default=0)  # a row with fewer passes through the rest
+        padded = [row + [row[-1].following()] * (count - len(row)) for row in rows]
+        self.phases = [Phase(phase) for phase in zip(*padded, strict=True)]
+        self.window = max((phase.edits.window for phase in self.phases), default=0)
+        self.spares_prompt = any(phase.edits.spares_prompt for phase in self.phases)
+        self.has_coins = any(phase.needs.xtc for phase in self.phases)
+        self.is_random = self.has_coins or not any(phase.needs.greedy for phase in self.phases)
+
+    def layout(self, has_mask: bool, results: tuple[str, ...]) -> Layout:
+        first, *others = (phase.needs for phase in self.phases)
+        first = first._replace(edits=True) if has_mask else first
+        return Layout((first, *others), has_mask, self.window > 0, results)
+
+    def tables(self, layout: Layout, history_length: int, tempered: bool) -> Iterator[Constant]:
+        """In the order in which `sequence.run` takes them."""
+        for phase, needs in zip(self.phases, layout.phases, strict=True):
+            if needs.edits:
+                yield phase.edits.table(history_length, layout.has_mask and phase is self.phases[0])
+            yield phase.table(tempered and phase is self.phases[-1])
+
+
+def _lack(step: Step) -> str | None:
+    name = step.op.name.lower().replace("_", "-")
+    if step.op not in SETTINGS:
+        return name
+    for setting, values in zip(step.op.settings, step.settings, strict=False):
+        if setting not in SETTINGS[step.op].split() and np.any(values):
+            return f"{name} with {setting}"
+    return edits.lack(step)
+
+
+def _phases(steps: Sequence[Step]) -> Iterator[_RowPhase]:
+    phase, shaped = _RowPhase(VOCABULARY_LIMIT, 1.0, 1.0), False
+    for step in steps:
+        if step.op == Op.VOCAB_SIZE:
+            phase.vocab_size = int(min(step.settings[0], VOCABULARY_LIMIT))
+        elif step.op == Op.XTC:
+            phase.exclude(step)
+            shaped = not phase.xtc
+            if phase.xtc:
+                yield phase
+                phase = phase.following()
+        elif step.op.kind != Kind.EDIT:
+            phase.shape_by(step.op, *step.settings)
+            shaped = True
+        else:
+            if shaped:
+                yield phase
+                phase, shaped = phase.following(), False
+            phase.edits.append(step)
+    yield phase
+
+
+_programs: weakref.WeakKeyDictionary[Plan, Program] = weakref.WeakKeyDictionary()
+_later_plans: weakref.WeakKeyDictionary[Plan, tuple[float, Plan]] = weakref.WeakKeyDictionary()
+
+
+def _program_of(plan: Plan) -> Program:
+    program = _programs.get(plan)
+    if program is None:
+        lacking = next(filter(None, map(_lack, plan.steps)), None)
+        settings = plan.settings.reshape(math.prod(plan.shape), *plan.settings.shape[-2:])
+        rows = [] if lacking else [list(_phases(plan.steps_with(row))) for row in settings.tolist()]
+        program = _programs[plan] = Program(plan.shape, rows, lacking)
+    return program
+
+
+@functools.lru_cache(maxsize=16)
+def _joined(plans: tuple[Plan, ...]) -> Program:
+    programs = list(map(_program_of, plans))
+    if lacking := next(filter(None, (program.lacking for program in programs)), None):
+        return Program((), [], lacking)
+    return Program((len(plans),), [[phase.rows[0] for phase in x.phases] for x in programs])
+
+
+def _past_its_minimum(plan: Plan, generated: object) -> Plan:
+    """No kernel has min-tokens, but once that many have been generated it does nothing."""
+    if type(generated) is not int or all(step.op != Op.MIN_TOKENS for step in plan.steps):
+        return plan
+    if plan not in _later_plans:
+        least = max(np.max(step.settings[0]) for step in plan.steps if step.op == Op.MIN_TOKENS)
+        _later_plans[plan] = least, Plan([x for x in plan.steps if x.op != Op.MIN_TOKENS])
+    least, later = _later_plans[plan]
+    return later if generated >= least and later.shape == plan.shape else plan
+
+
+def program_for(plans: Sequence[Plan], generated: object = None) -> Program:
+    """One plan's program, or one with a row from each, if none has per-row settings.
+
+    Args:
+        generated: how many tokens have been, if that is known. A list has a number for each plan.
+    """
+    program = _program_of(plans[0]) if len(plans) == 1 else _joined(tuple(plans))
+    if program.lacking and generated is not None:
+        counts = generated if isinstance(generated, list) else [generated] * len(plans)
+        if len(counts) == len(plans):
+            return program_for(list(map(_past_its_minimum, plans, counts)))
+    return program

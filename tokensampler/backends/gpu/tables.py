@@ -1,0 +1,105 @@
+"""A call's inputs as tables on the GPU, made without waiting for it.
+
+A table is [m, width] and, as in `Batch`, its m rows serve m equal runs of the rows of scores.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokensampler.arrays import Array, Framework, dtype_name
+from tokensampler.backends import request
+from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
+from tokensampler.backends.gpu.launcher import Launcher, Shape
+
+
+def lined_up(launcher: Launcher, name: str, table: Array, outer: Shape, rows: Shape) -> Array:
+    """A table with a row for each index of `outer`, which lines up with `rows` from the first."""
+    if len(table) == 1:
+        return table
+    entries = request.table(name, np.arange(len(table)).reshape(outer), rows, 0)
+    return table if len(entries) == len(table) else table[launcher.upload(entries)]
+
+
+def flat(values: Array) -> Array:
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
+
+
+def _holds_integers(launcher: Launcher, value: object) -> bool:
+    return launcher.holds(value) and "int" in dtype_name(value)
+
+
+def scores_table(launcher: Launcher, scores: Array, framework: Framework) -> Array:
+    if not launcher.holds(scores):
+        scores = launcher.upload(framework.read(scores))
+    elif dtype_name(scores) not in FORMATS:
+        scores = framework.float32_copy(scores)
+    return launcher.widened(flat(scores), -np.inf)
+
+
+def _history(launcher: Launcher, tokens: Any, window: int) -> Array:
+    if _holds_integers(launcher, tokens) and tokens.ndim:
+        return launcher.cast(tokens, "int64")
+    ids = request.history(tokens)
+    end = ids[..., max(ids.shape[-1] - window, 0) :]
+    return launcher.upload(ids if (end < 0).any() else end)  # padding does not count
+
+
+def history_table(launcher: Launcher, tokens: Any, rows: Shape, window: int) -> Array:
+    """At least the last `window` tokens of each history."""
+    ids = _history(launcher, tokens, window)
+    return launcher.widened(lined_up(launcher, "tokens", flat(ids), ids.shape[:-1], rows), -1)
+
+
+def histories_table(launcher: Launcher, each: Sequence[Any], window: int) -> Array:
+    """The same from a history or None for each row."""
+    rows = [_history(launcher, [] if ids is None else ids, window) for ids in each]
+    return launcher.widened(launcher.stacked(rows, -1), -1)
+
+
+def _mask(launcher: Launcher, mask: Any, size: int) -> Array:
+    """Only a mask with a word for each of `size` tokens is read: it may be flags and no bitmask."""
+    if not (launcher.holds(mask) and mask.ndim and dtype_name(mask) in ("int32", "uint32")):
+        mask = request.bitmask(mask)
+        request.refuse_flags(mask, size)
+        return launcher.upload(mask.view(np.uint32))
+    if mask.shape[-1] == size > 1:  # if it has no values, its shape alone decides
+        words = request.bitmask(mask) if launcher.has_values(mask) else np.zeros(size, np.int32)
+        request.refuse_flags(words, size)
+    return launcher.cast(mask, "uint32")
+
+
+def mask_table(launcher: Launcher, mask: Any, rows: Shape, size: int) -> Array:
+    words = _mask(launcher, mask, size)
+    return launcher.widened(lined_up(launcher, "mask", flat(words), words.shape[:-1], rows), 0)
+
+
+def masks_table(launcher: Launcher, each: Sequence[Any], size: int) -> Array:
+    """The same from a mask or None for each row."""
+    everything = np.full(-(-size // 32), -1, np.int32)
+    rows = [_mask(launcher, everything if mask is None else mask, size) for mask in each]
+    return launcher.widened(launcher.stacked(rows, 0), 0)
+
+
+def key_tables(
+    launcher: Launcher, seed: Any, stream: Any, position: Any, rows: Shape
+) -> list[Array]:
+    """Seeds, streams and positions as in `request.keys`, for `seed_in` and its like in integers.h.
+
+    The values of arrays on the GPU are not read, so their range is not checked.
+    """
+    given = {"seed": seed, "stream": stream, "position": position}
+    on_gpu = {name: x for name, x in given.items() if _holds_integers(launcher, x)}
+    # The host's keys go in one table. Those on the GPU still decide which rows get streams.
+    given |= {name: np.broadcast_to(np.uint64(0), tuple(x.shape)) for name, x in on_gpu.items()}
+    keys = request.keys(given["seed"], given["stream"], given["position"], rows)
+    words = np.zeros((len(keys), PADDED_WIDTH), np.uint64)
+    words[:, :3] = keys
+    tables = dict.fromkeys(given, launcher.upload(words))
+    for name, values in on_gpu.items():
+        outer = request.check_spans(name, tuple(values.shape), rows)
+        column = launcher.cast(values, "uint64").reshape(math.prod(outer), 1)
+        tables[name] = launcher.widened(lined_up(launcher, name, column, outer, rows), None)
+    return list(tables.values())

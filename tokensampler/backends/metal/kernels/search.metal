@@ -1,7 +1,0 @@
-#include "search.h"
-// One thread for each word of a table [rows, count]. The grid may be smaller than the table.
-namespace ts = tokensampler;
-const ts::u64 rows = sizes[0], size = sizes[1], count = sizes[2], stride = sizes[3];
-for (ts::u64 i = thread_position_in_grid.x; i < rows * count; i += stride) {
-  found[i] = ts::search_cdf(cdf + i / count * size, ts::u32(size), ts::widened_word(bits[i]));
-}

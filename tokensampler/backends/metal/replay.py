@@ -1,0 +1,135 @@
+"""The call that a generation loop makes again and again, with all but its key worked out once."""
+
+import math
+import threading
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokensampler.arrays import Array, dtype_name, framework_of
+from tokensampler.arrays.tracing import is_traced, mlx
+from tokensampler.backends.base import Gpu
+from tokensampler.backends.gpu import sequence, tables
+from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
+from tokensampler.backends.gpu.launcher import Function, Launcher
+from tokensampler.backends.gpu.program import program_for
+from tokensampler.backends.gpu.sequence import Layout
+from tokensampler.backends.metal import device
+from tokensampler.backends.metal.launcher import LAUNCHER, MOST_GRAPHS
+from tokensampler.backends.request import Request
+from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Plan, Want
+
+
+class _Ready(NamedTuple):
+    graph: Function
+    programs: list[Array]
+    keys: Array  # stand-ins if no key can change the token, and otherwise None
+    builds: list[None]  # gets an entry whenever MLX does not repeat a graph, but has it built
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.ready: dict[object, _Ready | None] = {}
+
+
+class Replay:
+    """For one plan, or a plan for each row. It takes no history, no mask and no lazy key.
+
+    Where it gives None, the call has to go the whole way, and nothing has happened.
+    """
+
+    def __init__(self, gpu: Gpu, plans: tuple[Plan, ...], asked: bool) -> None:
+        self._gpu, self._plans, self._asked = gpu, plans, asked
+        self._mx, self._fresh_seed = mlx(), framework_of(mlx().array(0)).fresh_seed
+        self._thread = _OfThread()
+
+    def draw(self, scores: Array, seed: object, stream: object, position: object) -> Outcome | None:
+        number = 0 if stream is None else stream
+        if type(number) is not int or type(position) is not int or number >> 32 or position >> 64:
+            return None
+        if seed is not None and (type(seed) is not int or seed >> 64):
+            return None
+        ready = self._find(scores, stream is None)
+        if ready is None:
+            return None
+        if ready.keys is not None:
+            outcome = _replayed(ready, scores, ready.keys)
+            # An unseeded call moves the generator even so, which later seeds depend on.
+            return None if outcome and seed is None and self._take_seed() is None else outcome
+        if seed is None and (is_traced(scores) or (seed := self._take_seed()) is None):
+            return None
+        words = array("Q", (seed, number, position, 0, 0, 0, 0, 0))
+        return _replayed(ready, scores, self._mx.array(words))
+
+    def draw_rows(
+        self, scores: Array, seeds: Sequence[int], streams: Sequence[int], positions: Sequence[int]
+    ) -> Outcome | None:
+        ready = self._find(scores, False)
+        if ready is None:
+            return None
+        words = array("Q")
+        for key in zip(seeds, streams, positions, strict=True):
+            words.extend((*key, 0, 0, 0, 0, 0))
+        return _replayed(ready, scores, self._mx.array(words))
+
+    def _take_seed(self) -> int | None:
+        try:
+            return self._fresh_seed()
+        except ValueError:  # the generator's state is traced
+            return None
+
+    def _find(self, scores: Array, numbered: bool) -> _Ready | None:
+        if not (self._asked or self._mx.default_device() == device.find()):
+            return None
+        known, key = self._thread.ready, (scores.shape, scores.dtype, numbered)
+        try:
+            return known[key]
+        except KeyError:
+            if len(known) >= MOST_GRAPHS:
+                known.clear()
+            return known.setdefault(key, self._prepare(scores, numbered))
+
+    def _prepare(self, scores: Array, numbered: bool) -> _Ready | None:
+        program, shape = program_for(self._plans), scores.shape
+        if not (shape and scores.size and shape[-1] < VOCABULARY_LIMIT):
+            return None
+        if dtype_name(scores) not in FORMATS or program.shape not in ((), shape[:-1]):
+            return None
+        request = Request(scores, framework_of(scores))
+        if program.window or self._gpu.declines(self._plans, request, Want(), self._asked):
+            return None
+        layout = program.layout(False, ("tokens", "statuses"))
+        programs = [LAUNCHER.constant(table) for table in program.tables(layout, 0, False)]
+        how = layout, numbered and program.is_random
+        graph = LAUNCHER.graph(_draw, how, shape, *(table.shape for table in programs))
+        keys = None if program.is_random else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
+        return _Ready(graph, programs, keys, LAUNCHER.graphs.builds)
+
+
+def _replayed(ready: _Ready, scores: Array, words: Array) -> Outcome | None:
+    graph, programs, _, builds = ready
+    token, status, receipt = graph(scores, words, *programs)
+    if builds:  # as it always does for traced scores
+        builds.clear()
+        if is_traced(scores):
+            return None
+    return Outcome(token, status, receipt=receipt)
+
+
+def _draw(
+    launcher: Launcher, how: tuple[Layout, bool], scores: Array, words: Array, *programs: Array
+) -> list[Array]:
+    """The token, the status, and the table of keys, which serves as a receipt."""
+    (layout, numbered), rows = how, scores.shape[:-1]
+    streams = keys = words.reshape(-1, PADDED_WIDTH)
+    if numbered and math.prod(rows) > 1:
+        numbers = np.arange(math.prod(rows), dtype=np.uint64)
+        streams = launcher.upload(numbers[:, None].repeat(PADDED_WIDTH, axis=1))
+    table = launcher.widened(tables.flat(scores), -np.inf)
+    token, status = sequence.run(launcher, layout, table, keys, streams, keys, *programs)
+    if len(rows) != 1:
+        status = status.reshape(rows)
+        token = mlx().depends(token.reshape(rows), status)
+    return [token, status, keys]
