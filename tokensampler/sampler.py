@@ -149,6 +149,19 @@ class Sampler:
         return copy.deepcopy(self._seed)
 
     @property
+    def vocab_size(self) -> Setting:
+        return self._chain.vocab_size
+
+    @property
+    def backend(self) -> str:
+        """The name that was asked for. `backend_for` tells which one runs."""
+        return self._engine.backend
+
+    @property
+    def on_invalid(self) -> str:
+        return self._engine.watch.policy
+
+    @property
     def position(self) -> int:
         """The position of the next call."""
         return self._position.next

@@ -150,3 +150,9 @@ def test_the_native_call_releases_the_gil(use):
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+def test_the_options_can_be_read():
+    sampler = ts.Sampler(vocab_size=9, backend="cpu", on_invalid="raise")
+    assert (sampler.vocab_size, sampler.backend, sampler.on_invalid) == (9, "cpu", "raise")
+    assert (ts.Sampler().vocab_size, ts.Sampler().backend) == (None, "auto")
