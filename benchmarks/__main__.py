@@ -22,6 +22,7 @@ SECTIONS = {
     "rollouts": "scoring written tokens, against transformers",
     "grammar": "JSON under five schemas: whether it is valid, and the cost of a step",
     "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",
+    "drafts": "how many drafted tokens verify accepts, on real models",
     "decode": "the sampler's share of a real transformers run",
 }
 

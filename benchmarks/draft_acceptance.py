@@ -16,6 +16,7 @@ from mlx_lm.sample_utils import make_sampler as stock_sampler
 
 from tokensampler.mlx_lm import generation_kwargs, make_sampler
 
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPTS = [
     "Write a short story about a lighthouse keeper.",
     "Explain why the sky is blue.",
@@ -48,7 +49,7 @@ def share(counts: list[tuple[int, int]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=TARGET)
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.7, 1.0])
     parser.add_argument("--num-draft-tokens", type=int, default=3)

@@ -47,6 +47,12 @@ def text_like_history(rows: np.ndarray, length: int) -> np.ndarray:
     return history
 
 
+def banned_phrases(history: np.ndarray) -> list[list[int]]:
+    """1,000 phrases of one to four of the history's tokens."""
+    rng = np.random.default_rng(0)
+    return [rng.choice(history, rng.integers(1, 5)).tolist() for _ in range(1000)]
+
+
 class Feed:
     """Writes batch after batch of `rows` into one buffer, `scores`, as a model would."""
 

@@ -8,7 +8,15 @@ import numpy as np
 
 import tokensampler as ts
 from benchmarks import report
-from benchmarks.inputs import MODELS, SETTINGS, USUAL, Feed, model_rows, text_like_history
+from benchmarks.inputs import (
+    MODELS,
+    SETTINGS,
+    USUAL,
+    Feed,
+    banned_phrases,
+    model_rows,
+    text_like_history,
+)
 from benchmarks.options import Options
 from benchmarks.report import at_most, microseconds, number
 from benchmarks.timing import Contestant, race
@@ -83,10 +91,9 @@ def _one_row(options: Options, rows: np.ndarray, batch: np.ndarray) -> Iterator[
     yield "`Generation.step`, a penalty, 4,096 tokens", Route(step(penalized, 4096), 1.5)
     yield "`Generation.step`, a penalty, 131,072 tokens", Route(step(penalized, len(text)), 1.5)
 
-    phrases = [rng.choice(text, rng.integers(1, 5)).tolist() for _ in range(1000)]
     start, end = len(scores) - 1, len(scores) - 2
     controls = {
-        "1,000 banned phrases": (ts.BannedSequences(phrases), 1.5),
+        "1,000 banned phrases": (ts.BannedSequences(banned_phrases(text)), 1.5),
         "`NoRepeatNGram(3)`": (ts.NoRepeatNGram(3), None),
         "`MinTokens`": (ts.MinTokens(10**6, [end]), None),
         "`ThinkingBudget`": (ts.ThinkingBudget(0, start=[start], end=[end]), None),

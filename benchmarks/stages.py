@@ -8,8 +8,8 @@ import numpy as np
 
 import tokensampler as ts
 from benchmarks import report
-from benchmarks.contestants import OURS, able_peers, fed, from_numpy, our_sampler, peer
-from benchmarks.inputs import SETTINGS, USUAL, Feed, model_rows, text_like_history
+from benchmarks.contestants import OURS, able_peers, fed, from_numpy, from_torch, our_sampler, peer
+from benchmarks.inputs import SETTINGS, USUAL, Feed, banned_phrases, model_rows, text_like_history
 from benchmarks.options import Options
 from benchmarks.peers import Stages, llama_cpp_chain
 from benchmarks.report import NOT_RUN, at_least, at_most, microseconds
@@ -41,6 +41,14 @@ def main(options: Options) -> None:
     )
     header = ["Chain", OURS, *RIVALS, "Times faster than the fastest"]
     report.table(header, _lines(options, rows, history))
+    if "transformers" in options.peers and options.select({"controls": None}):
+        report.heading("Bans and minimum lengths", 3)
+        report.paragraph(
+            f"Median microseconds with {len(history):,} tokens of history. Ours is a whole "
+            f"`Generation.step` with the stage and {USUAL}; transformers' is its processor alone."
+        )
+        header = ["Stage", OURS, "transformers", "Times faster"]
+        report.table(header, _control_lines(options, rows, history))
     if options.select({"DRY": None}):
         report.heading("DRY and the length of the history", 3)
         report.paragraph(
@@ -134,6 +142,31 @@ def _line(name: str, timings: dict[str, Timing]) -> list[str]:
     theirs = [microseconds(median[rival]) if rival in median else NOT_RUN for rival in RIVALS]
     lead = at_least(min(median.values()) / ours, LEAD) if median else NOT_RUN
     return [name, microseconds(ours), *theirs, lead]
+
+
+def _control_lines(options: Options, rows: np.ndarray, history: np.ndarray) -> Iterator[list[str]]:
+    import torch
+    import transformers
+
+    feed, phrases, end = Feed(rows[::2]), banned_phrases(history), rows.shape[1] - 1
+    pairs = {
+        f"{len(phrases):,} banned phrases": (
+            ts.BannedSequences(phrases),
+            transformers.NoBadWordsLogitsProcessor(phrases),
+        ),
+        "no repeated 3-gram": (ts.NoRepeatNGram(3), transformers.NoRepeatNGramLogitsProcessor(3)),
+        "a minimum length": (
+            ts.MinTokens(10**6, [end]),
+            transformers.MinNewTokensLengthLogitsProcessor(0, 10**6, end),
+        ),
+    }
+    for name, (stage, processor) in pairs.items():
+        contestants = {
+            OURS: from_numpy(feed, our_sampler([stage, *SETTINGS[USUAL]]).start(history).step),
+            "transformers": from_torch(feed, partial(processor, torch.tensor(history[None]))),
+        }
+        ours, theirs = (timing.median for timing in race(contestants, options.size(32, 1)).values())
+        yield [name, microseconds(ours), microseconds(theirs), at_least(theirs / ours, 5)]
 
 
 def _dry_lines(options: Options, rows: np.ndarray) -> Iterator[list[str]]:

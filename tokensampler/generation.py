@@ -92,7 +92,7 @@ class Generation:
         """
         outcome = self._run(scores, mask, None)
         self._keep(outcome.token, 0, outcome.state)
-        return tokens_like(outcome.token, scores)
+        return outcome.token if type(scores) is np.ndarray else tokens_like(outcome.token, scores)
 
     def draw(
         self,
@@ -258,15 +258,15 @@ class Generation:
             token = int(tokens)
         elif type(tokens) is np.ndarray:
             token = tokens.item(place)
-        elif self._matcher:
-            token = to_numpy(tokens).item(place)
+        else:  # a grammar has to wait for a lazy token
+            token = to_numpy(tokens).item(place) if self._matcher else None
+        text = self._text
+        if token is None:
+            text.append_lazy(tokens, place)
         else:
-            token = None
-            self._text.append_lazy(tokens, place)
-        if token is not None:
             if self._matcher:
                 self._matcher.append([token])
-            self._text.append(token)
+            (text.history() if text.pending else text.known).append(token)
         self._position += 1
         if self._has_memory:
             self._states.append(state.item(place))

@@ -27,9 +27,6 @@ class Text:
         if len(self.pending) > _MOST_PENDING:
             self._read(_MOST_PENDING // 2)
 
-    def append(self, token: int) -> None:
-        (self.history() if self.pending else self.known).append(token)
-
     def truncate(self, size: int) -> None:
         self.known.truncate(size)
         del self.pending[size - len(self.known) :]
