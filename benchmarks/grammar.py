@@ -32,6 +32,7 @@ def several(items: dict, fewest: int, most: int) -> dict:
 
 TEXT = {"type": "string", "maxLength": 24}
 SMALL = {"type": "integer", "minimum": 1, "maximum": 99}
+PARENT = {"$ref": "#/$defs/parent"}
 SCHEMAS = {
     "a person": record(name=TEXT, age=SMALL, married={"type": "boolean"}),
     "a shopping list": several(record(item=TEXT, count=SMALL), 1, 3),
@@ -46,9 +47,9 @@ SCHEMAS = {
             record(tool={"const": "add"}, terms=several(SMALL, 2, 4)),
         ]
     },
-    "a family tree": {
-        "$ref": "#/$defs/node",
-        "$defs": {"node": record(name=TEXT, child={"anyOf": [{"type": "null"}, {"$ref": "#"}]})},
+    "a family": {
+        **record(mother=PARENT, father={"anyOf": [{"type": "null"}, PARENT]}),
+        "$defs": {"parent": record(name=TEXT, age=SMALL)},
     },
 }
 
@@ -59,8 +60,8 @@ def main(options: Options) -> None:
     count = options.size(20, 1)
     report.heading("Structured output")
     report.paragraph(
-        f"SmolLM2-135M through `hf.generate` with {USUAL}: batches of {count} texts of up to "
-        f"{MAX_TOKENS} tokens, until {count} have finished, checked by jsonschema. Then the texts "
+        f"SmolLM2-135M through `hf.generate` with {USUAL}: for each schema, a batch of {count} "
+        f"texts of up to {MAX_TOKENS} tokens. jsonschema checks those that finish. Then they "
         "are stepped through again on real rows, beside a seeded call with no grammar. The times "
         "are medians in microseconds. The mask is llguidance's part of the step: computing the "
         "mask and taking the token."
@@ -76,19 +77,15 @@ def _lines(options: Options, model, tokenizer, count: int) -> Iterator[list[obje
         grammar = Grammar.json_schema(schema, tokenizer)
         messages = [{"role": "user", "content": f"Make up {name}, as JSON."}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        texts, tried = [], 0
-        while len(texts) < count:
-            ids = torch.tensor([prompt] * (count - len(texts)))
-            sampler = ts.Sampler(stages=SETTINGS[USUAL], seed=tried)
-            arguments = {"attention_mask": torch.ones_like(ids), "max_new_tokens": MAX_TOKENS}
-            output = hf.generate(model, sampler, input_ids=ids, grammar=grammar, **arguments)
-            tried, end = tried + len(ids), tokenizer.eos_token_id
-            rows = output[:, len(prompt) :].tolist()
-            texts += [row[: row.index(end)] for row in rows if end in row]
+        ids, end = torch.tensor([prompt] * count), tokenizer.eos_token_id
+        sampler = ts.Sampler(stages=SETTINGS[USUAL], seed=0)
+        arguments = {"attention_mask": torch.ones_like(ids), "max_new_tokens": MAX_TOKENS}
+        output = hf.generate(model, sampler, input_ids=ids, grammar=grammar, **arguments)
+        texts = [row[: row.index(end)] for row in output[:, len(prompt) :].tolist() if end in row]
         valid = sum(_is_valid(tokenizer.decode(text), schema) for text in texts)
         bare, mask, rest = np.median([t for text in texts for t in _steps(feed, grammar, text)], 0)
         times = map(microseconds, (bare, mask, rest))
-        yield [name, tried - count, count, valid, *times, at_most(rest / bare, 2)]
+        yield [name, count - len(texts), len(texts), valid, *times, at_most(rest / bare, 2)]
 
 
 def _is_valid(text: str, schema: dict) -> bool:
