@@ -38,7 +38,8 @@ class Compiled:
         self.parser = llguidance.LLMatcher(
             vocabulary.tables, definition, log_level=0, limits=_LIMITS
         )
-        self.parser.compute_bitmask()  # some faults show only here
+        words = np.frombuffer(self.parser.compute_bitmask(), np.int32)  # some faults show only here
+        self.first_mask = words[: (vocabulary.size + 31) // 32]
         if self.parser.is_error():
             raise ValueError(_cause(self.parser))
 
@@ -76,26 +77,32 @@ class Matcher:
         if self._end is not None:
             self._mask.fill(0)
             self._flip(self._vocabulary.end_tokens)
-        elif self._thinking is None or self._answer is not None:
-            self._fill_from_parser()
+        elif self._answer is not None or self._thinking is None:
+            self._parser.unsafe_compute_mask_ptr(self._address, self._mask.nbytes)
+            if self._parser.is_error():
+                raise self._dead_end()
         elif not self._opening(self._thinking):
             # An end token here would leave the request without an answer.
             self._mask.fill(-1)
             self._flip(self._vocabulary.end_tokens)
             self._flip(range(self._vocabulary.size, 32 * self._mask.size))
         else:
-            if self._tokens:
-                self._mask.fill(0)
-            else:
-                self._fill_from_parser()  # the model may answer without thinking
+            # At the first token, the model may also answer without thinking.
+            self._mask[:] = 0 if self._tokens else self._compiled.first_mask
             self._flip([self._thinking.start[len(self._tokens)]])
         return self._mask
 
     def append(self, ids: Sequence[int]) -> None:
         """Move past these tokens. If one is not allowed, raise ValueError and stay."""
-        length = len(self._tokens)
+        length, vocabulary = len(self._tokens), self._vocabulary
         for token in ids:
-            if not (0 <= token < self._vocabulary.size and self._take(token)):
+            if not 0 <= token < vocabulary.size:
+                allowed = False
+            elif self._answer is None or self._end is not None or token in vocabulary.end_tokens:
+                allowed = self._take_at_an_edge(token)
+            else:
+                allowed = self._parser.consume_token(token)
+            if not allowed:
                 error = ValueError(self._refusal(token))
                 self.rewind(len(self._tokens) - length)
                 raise error
@@ -129,11 +136,11 @@ class Matcher:
 
     def _attach(self, parser: llguidance.LLMatcher) -> None:
         self._parser = parser
-        self._mask = np.zeros((self._vocabulary.size + 31) // 32, np.int32)
+        self._mask = np.zeros_like(self._compiled.first_mask)
         self._address = self._mask.ctypes.data
 
-    def _take(self, token: int) -> bool:
-        """Note what the token does to the text's parts, unless it is not allowed."""
+    def _take_at_an_edge(self, token: int) -> bool:
+        """Note what a token before the answer or at its end does, unless it is not allowed."""
         is_end = token in self._vocabulary.end_tokens
         if self._end is not None:
             return is_end
@@ -170,11 +177,9 @@ class Matcher:
             parser.consume_token(self._tokens[index])
         return parser
 
-    def _fill_from_parser(self) -> None:
-        self._parser.unsafe_compute_mask_ptr(self._address, self._mask.nbytes)
-        if self._parser.is_error():
-            cause, self._parser = _cause(self._parser), self._replayed()
-            raise ValueError(f"the grammar cannot go on after {self._recent_text()!r}: {cause}")
+    def _dead_end(self) -> ValueError:
+        cause, self._parser = _cause(self._parser), self._replayed()
+        return ValueError(f"the grammar cannot go on after {self._recent_text()!r}: {cause}")
 
     def _flip(self, ids: Sequence[int]) -> None:
         words = self._mask.view(np.uint32)
