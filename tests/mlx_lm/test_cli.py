@@ -1,16 +1,13 @@
 import io
-import socket
 import subprocess
 import sys
-import threading
 
 import mlx.core as mx
-import mlx_lm.server
 import pytest
 
 import tokensampler as ts
 from tests.mlx_lm.loops import expected, text_of
-from tests.mlx_lm.processes import LOOPBACK, ROOT
+from tests.mlx_lm.processes import ROOT
 from tests.support.tiny_models import save_tiny_llama, tiny_llama
 from tokensampler.cli import main
 from tokensampler.terminal import escape_controls
@@ -143,42 +140,6 @@ def test_a_folder_may_start_with_a_tilde(run, model_folder, monkeypatch):
 def test_a_missing_extra_is_named(run, monkeypatch, argv):
     monkeypatch.setitem(sys.modules, "mlx_lm", None)
     assert_one_line(run(*argv), "pip install 'tokensampler[mlx]'")
-
-
-@pytest.mark.parametrize(
-    ("name", "replacement"),
-    [
-        ("_make_sampler", None),
-        ("_make_logits_processors", lambda args, tokenizer: []),
-        ("ResponseGenerator._is_batchable", None),
-        ("ResponseGenerator._generate", lambda self: None),
-        ("APIHandler", None),
-    ],
-)
-def test_serve_refuses_to_start_if_a_private_name_has_moved(run, monkeypatch, name, replacement):
-    if replacement is None:
-        monkeypatch.delattr(f"{mlx_lm.server.__name__}.{name}")
-    else:
-        monkeypatch.setattr(f"{mlx_lm.server.__name__}.{name}", replacement)
-    assert_one_line(run("serve"), name, "mlx-lm==0.32.2")
-
-
-def test_serve_ends_with_one_line_if_it_cannot_start(run, tmp_path):
-    threads = set(threading.enumerate())
-    with socket.create_server((LOOPBACK, 0)) as taken:
-        serve = ["serve", "--host", LOOPBACK, "--port", taken.getsockname()[1]]
-        assert_one_line(run(*serve, "--unheard-of"), "--unheard-of")
-        assert_one_line(run(*serve, "--temp=-1"), "temperature must be")
-        assert_one_line(run(*serve, "--model", tmp_path), "cannot load the model")
-        assert_one_line(run(*serve), "cannot listen")
-    assert all(thread.daemon for thread in set(threading.enumerate()) - threads)
-
-
-def test_serve_has_mlx_lm_s_flags(run):
-    status, out, _ = run("serve", "--help")
-    assert status == 0
-    assert "usage: tokensampler serve" in out
-    assert "--decode-concurrency" in out
 
 
 def test_a_reader_that_leaves_causes_no_traceback(model_folder):

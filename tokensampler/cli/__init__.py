@@ -11,10 +11,10 @@ from tokensampler.cli.errors import CommandError, Parser, one_line
 
 _COMMANDS = {
     "generate": "stream text from a model through mlx-lm",
-    "serve": "run mlx-lm's OpenAI-compatible server with this sampler",
+    "serve": "serve a model through the OpenAI API, with mlx-lm",
     "check": "check the back ends on this machine, or the sampler on a model's scores",
 }
-_PASSES_FLAGS_ON = {"serve"}  # to mlx-lm, which also prints their help
+_PASSES_FLAGS_ON = {"serve"}  # to a parser of mlx-lm's flags, which also prints the help
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

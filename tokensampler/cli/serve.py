@@ -1,38 +1,90 @@
-"""`tokensampler serve`: mlx-lm's server, with its own flags and routes, and our sampler."""
+"""`tokensampler serve`: an OpenAI-compatible server, with mlx-lm's flags and some of its own."""
 
 import argparse
-import functools
-import sys
-import types
+import os
+import re
 
 from tokensampler.cli.errors import CommandError, Parser, import_extra
 
+API_KEY_VARIABLE = "TOKENSAMPLER_API_KEY"
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """None of our own: mlx-lm parses `args.other_flags`."""
+    """Our own flags. The rest are parsed apart, so that a shortened one keeps its meaning."""
+    add = parser.add_argument_group("tokensampler's own options").add_argument
+    add(
+        "--api-key",
+        default=os.environ.get(API_KEY_VARIABLE),
+        help=f"refuse requests without this bearer token (default: ${API_KEY_VARIABLE}, or none)",
+    )
+    add("--only-model", action="store_true", help="refuse other models, adapters and drafts")
+    add(
+        "--defaults",
+        choices=["mlx-lm", "model"],
+        default="mlx-lm",
+        help="with 'model', absent settings come from its generation_config.json, and the presence "
+        "and frequency penalties count the whole answer and not the prompt (default: %(default)s)",
+    )
+    add(
+        "--max-body-size",
+        type=_size,
+        default="64MB",
+        metavar="SIZE",
+        help="the largest request, in bytes, KB, MB or GB (default: %(default)s)",
+    )
+    for flag, metavar, default, meaning in [
+        ("--max-requests", "N", 512, "how many requests may run or wait at once"),
+        ("--idle-timeout", "SECONDS", 10, "how long a connection may stall or lie idle"),
+        ("--stuck-after", "SECONDS", 120, "how long a step may take before /health fails"),
+    ]:
+        text = f"{meaning} (default: %(default)s)"
+        add(flag, type=_positive, default=default, metavar=metavar, help=text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMG])I?)?B?", text.strip().upper())
+    if not match or (size := int(float(match[1]) * _UNITS[match[2] or ""])) < 1:
+        raise argparse.ArgumentTypeError(f"must be a size such as 64MB, but is {text!r}")
+    return size
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9]\d{0,8}", text):
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, but is {text!r}")
+    return int(text)
 
 
 def run(args: argparse.Namespace) -> int:
     version = import_extra("mlx_lm", "mlx").__version__
-    stock = import_extra("mlx_lm.server", "mlx")
-    from tokensampler.mlx_lm.server_support import SUPPORTED, moved_names
-
-    if moved := moved_names(stock):
+    stock = import_extra("tokensampler.server.stock", "mlx")
+    if moved := stock.moved_names():
         raise CommandError(
             f"the server of mlx-lm {version} has changed in {', '.join(moved)}; the supported "
-            f"version is {SUPPORTED}: pip install 'mlx-lm=={SUPPORTED}'"
+            f"version is {stock.SUPPORTED}: pip install 'mlx-lm=={stock.SUPPORTED}'"
         )
-    from tokensampler.mlx_lm import server
+    server = import_extra("tokensampler.server.run", "mlx")
+    from tokensampler.server.errors import StartError
+    from tokensampler.server.models import DEFAULT_FLAGS
 
-    # mlx-lm's main() builds its parser itself, and reads sys.argv.
-    parser = functools.partial(Parser, prog="tokensampler serve")
-    parsing = types.SimpleNamespace(**vars(argparse) | {"ArgumentParser": parser})
-    with (
-        server.replaced(stock, argparse=parsing),
-        server.replaced(sys, argv=[*sys.argv[:1], *args.other_flags]),
-    ):
-        try:
-            server.main()
-        except server.StartError as error:
-            raise CommandError(str(error)) from error
+    parser = Parser(prog="tokensampler serve", description="An OpenAI-compatible server.")
+    stock.add_flags(parser)
+    if {"-h", "--help"} & set(args.other_flags):
+        add_arguments(parser)
+    # argparse gives no default to a name that the namespace has.
+    unset = argparse.Namespace(**dict.fromkeys(DEFAULT_FLAGS))
+    parser.parse_args(args.other_flags, unset)
+    flags = parser.parse_args(args.other_flags, args)
+    flags.given = [name for name in DEFAULT_FLAGS if getattr(unset, name) is not None]
+    if flags.only_model and flags.model is None:
+        parser.error("--only-model needs --model")
+    if flags.api_key is not None and not re.fullmatch(r"[!-~]+", flags.api_key):
+        parser.error(f"--api-key or {API_KEY_VARIABLE} must be printable ASCII with no spaces")
+    for name in "decode_concurrency", "prompt_concurrency", "prefill_step_size":
+        if getattr(flags, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be 1 or more")
+    try:
+        server.serve(flags)
+    except StartError as error:
+        raise CommandError(str(error)) from error
     return 0

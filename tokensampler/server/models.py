@@ -1,0 +1,169 @@
+"""Which model a request names, which it may name, and the one that is loaded."""
+
+import argparse
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import hf_repo_to_path
+
+import tokensampler as ts
+from tokensampler.extras import model_source
+from tokensampler.server import stock
+from tokensampler.server.bodies import Body
+from tokensampler.server.errors import ApiError
+from tokensampler.server.fields import SamplingFields
+
+DEFAULT = "default_model"  # in a request, the model or the draft model of the command's flags
+# The flags that give a request's defaults, with their fields.
+DEFAULT_FLAGS = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "max_tokens": "max_tokens",
+}
+_MODEL_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
+
+log = logging.getLogger(__name__)
+
+
+class ModelKey(NamedTuple):
+    model: str
+    adapter: str | None
+    draft: str | None
+
+
+def not_found(message: str) -> ApiError:
+    return ApiError(404, message, param="model", code="model_not_found")
+
+
+def own_key(flags: argparse.Namespace) -> ModelKey:
+    """The model of the command's flags."""
+    adapter = flags.adapter_path and os.path.expanduser(flags.adapter_path)
+    draft = flags.draft_model and model_source(flags.draft_model)
+    return ModelKey(model_source(flags.model), adapter, draft)
+
+
+def key_for(body: Body, flags: argparse.Namespace) -> ModelKey:
+    """What to load for a request."""
+    name = DEFAULT if body.model is None else body.model
+    draft = flags.draft_model if body.draft_model in (None, DEFAULT) else body.draft_model
+    if flags.only_model:
+        if name != DEFAULT and not _same(name, flags.model):
+            raise not_found(f"this server has only the model {served_name(flags)!r}")
+        if body.adapters and not _same(body.adapters, flags.adapter_path):
+            raise body.error("adapters", "cannot be chosen: the server runs with --only-model")
+        if draft != flags.draft_model and not _same(draft, flags.draft_model):
+            raise body.error("draft_model", "cannot be chosen: the server runs with --only-model")
+        return own_key(flags)
+
+    adapter = body.adapters or (flags.adapter_path if name == DEFAULT else None)
+    if body.adapters and not os.path.isdir(os.path.expanduser(body.adapters)):
+        raise body.error("adapters", f"must be a folder, but {body.adapters!r:.200} is none")
+    if name == DEFAULT or _same(name, flags.model):
+        name = flags.model
+    if name is None:
+        raise not_found("the server was started without --model, so a request must name one")
+    try:
+        source = model_source(name)
+    except (OSError, ValueError) as error:
+        raise not_found(f"{error!s:.300}") from None
+    with body.blaming("draft_model", (OSError, ValueError)):
+        draft = None if body.without_draft or draft is None else model_source(draft)
+    return ModelKey(source, adapter and os.path.expanduser(adapter), draft)
+
+
+def _same(name: str, own: str | None) -> bool:
+    """It looks at no file that `name` names, so an answer tells nothing about those."""
+    return own is not None and name in (own, _listed_name(own))
+
+
+def _listed_name(model: str) -> str:
+    path = os.path.expanduser(model)
+    return os.path.realpath(path) if os.path.exists(path) else model
+
+
+def served_name(flags: argparse.Namespace) -> str:
+    return _listed_name(flags.model)
+
+
+def listed_names(flags: argparse.Namespace) -> list[str]:
+    """The models in the Hugging Face cache that mlx-lm can probably load, and the one served."""
+    names = []
+    if not flags.only_model and os.path.isdir(cache := huggingface_hub.constants.HF_HUB_CACHE):
+        for repo in huggingface_hub.scan_cache_dir(cache).repos:
+            files = repo.refs["main"].files if "main" in repo.refs else ()
+            if repo.repo_type == "model" and {f.file_path.name for f in files} >= _MODEL_FILES:
+                names.append(repo.repo_id)
+    if flags.model and served_name(flags) not in names:
+        names.append(served_name(flags))
+    return names
+
+
+def flag_defaults(flags: argparse.Namespace, saved: dict[str, Any]) -> Body:
+    """What a request leaves out comes from a flag that was given, then `saved`, then mlx-lm."""
+    values = {field: getattr(flags, flag) for flag, field in DEFAULT_FLAGS.items()}
+    given = {DEFAULT_FLAGS[flag] for flag in flags.given}
+    return Body.read(values | {name: value for name, value in saved.items() if name not in given})
+
+
+def config_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """The fields that the settings of a generation_config.json stand for."""
+    config = {name: value for name, value in config.items() if value is not None}
+    ts.Sampler.from_generation_config(config, do_sample=True)  # it refuses what no stage follows
+    known = {*SamplingFields.model_fields, *SamplingFields.SPELLINGS} - {"seed"}
+    fields = {SamplingFields.SPELLINGS.get(n, n): v for n, v in config.items() if n in known}
+    if "do_sample" in config:
+        fields["temperature"] = config.get("temperature", 1) if config["do_sample"] else 0
+    if "repetition_penalty" in config and "penalty_window" not in fields:
+        fields.setdefault("repetition_context_size", 0)  # transformers has no window
+    if "max_new_tokens" in config:
+        fields["max_tokens"] = config["max_new_tokens"]
+    if "suppress_tokens" in config:
+        fields["banned_tokens"] = [*config.get("banned_tokens", ()), *config["suppress_tokens"]]
+    if "bad_words_ids" in config:
+        ends = config.get("eos_token_id")
+        spared = [[end] for end in (ends if isinstance(ends, list) else [ends])]
+        words = [ids for ids in config["bad_words_ids"] if ids not in spared]
+        fields["banned_sequences"] = [*config.get("banned_sequences", ()), *words]
+    if "sequence_bias" in config:
+        fields["logit_bias"] = [[token, amount] for (token,), amount in config["sequence_bias"]]
+    return fields
+
+
+class Loaded:
+    """The model that mlx-lm's provider holds now, with the defaults for its requests."""
+
+    def __init__(self, provider: stock.Provider, key: ModelKey, flags: argparse.Namespace) -> None:
+        provider.load(*key)
+        self.provider, self.key, self.flags = provider, key, flags
+        self.tokenizer: TokenizerWrapper = provider.tokenizer
+        self.defaults = flag_defaults(flags, _saved_fields(key.model) if self.uses_config else {})
+
+    @property
+    def uses_config(self) -> bool:
+        return bool(self.flags.defaults == "model")
+
+    @property
+    def batches(self) -> bool:
+        return self.provider.is_batchable and self.flags.kv_bits is None
+
+
+def _saved_fields(model: str) -> dict[str, Any]:
+    folder = Path(model) if os.path.isdir(model) else hf_repo_to_path(model)
+    file = folder / "generation_config.json"
+    if not file.exists():
+        log.warning("%s has no generation_config.json to take defaults from", model)
+        return {}
+    try:
+        fields = config_fields(json.loads(file.read_bytes()))
+        Body.read(fields)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"--defaults model cannot follow {file}: {error}") from error
+    log.info("Defaults from %s: %s", file, fields)
+    return fields

@@ -1,0 +1,129 @@
+"""The server's life: load the model, listen, and end at the first SIGINT or SIGTERM."""
+
+import argparse
+import logging
+import os
+import socket
+from types import FrameType
+
+import uvicorn
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+from tokensampler.server import ranks
+from tokensampler.server.app import make_app
+from tokensampler.server.connections import Connection
+from tokensampler.server.errors import StartError
+from tokensampler.server.exchange import Exchange
+from tokensampler.server.fields import FieldError
+from tokensampler.server.jobs import Stop
+from tokensampler.server.models import flag_defaults
+from tokensampler.server.scheduler import Scheduler
+from tokensampler.terminal import escape_controls
+
+_GRACE = 2  # seconds to end in, for the connections and then for the generation thread
+
+log = logging.getLogger(__name__)
+
+
+class _EscapingFormatter(logging.Formatter):
+    """The log holds request bodies, the model's text and errors that quote either."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return escape_controls(super().format(record))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, exchange: Exchange) -> None:
+        super().__init__(config)
+        self._exchange = exchange
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._exchange.connect()
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._exchange.close()
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = True  # uvicorn's own would raise the signal again afterwards
+
+
+def serve(flags: argparse.Namespace) -> None:
+    try:
+        flag_defaults(flags, {})
+    except FieldError as error:
+        raise StartError(str(error)) from None
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter("%(asctime)s - %(levelname)s - %(message)s"))
+    logging.basicConfig(level=flags.log_level, handlers=[handler])
+    maybe_set_recommended_wired_limit()
+
+    scheduler = Scheduler(flags)
+    scheduler.thread.start()
+    try:
+        if (failure := scheduler.started.exception()) is not None:
+            reason = f"{type(failure).__name__}: {failure}"
+            raise StartError(f"cannot load the model {flags.model!r} ({reason})") from failure
+        if ranks.rank() == 0:
+            _listen(flags, scheduler)
+        else:
+            scheduler.thread.join()
+    except StartError:
+        scheduler.order(Stop())
+        scheduler.thread.join()
+        raise
+    finally:
+        scheduler.order(Stop())
+        scheduler.thread.join(_GRACE)
+        if scheduler.thread.is_alive():  # it is inside MLX, where Python's exit would crash
+            log.warning("Ending in the middle of a step of the model")
+            os._exit(0)
+
+
+def _listen(flags: argparse.Namespace, scheduler: Scheduler) -> None:
+    exchange = Exchange(scheduler, flags.max_requests)
+    config = uvicorn.Config(
+        make_app(flags, scheduler, exchange),
+        http=Connection,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        proxy_headers=False,
+        timeout_keep_alive=flags.idle_timeout,
+        timeout_graceful_shutdown=_GRACE,
+    )
+    with _bound_socket(flags.host, flags.port) as listener:
+        if warning := _openness(flags):
+            log.warning(warning)
+        log.info("Listening on %s port %d", *listener.getsockname()[:2])
+        _Server(config, exchange).run([listener])
+
+
+def _bound_socket(host: str, port: int) -> socket.socket:
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        listener = socket.socket(family, kind, protocol)  # with no protocol, asyncio delays writes
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((address[0], port, *address[2:]))
+    except (OSError, OverflowError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        raise StartError(f"cannot listen on {host} port {port} ({error})") from error
+    return listener
+
+
+def _openness(flags: argparse.Namespace) -> str | None:
+    if flags.api_key is None:
+        loads = "" if flags.only_model else " and make it load any model"
+        cure = "--api-key" if flags.only_model else "--api-key and --only-model"
+        return (
+            f"Any program or web page that reaches this port can use the server{loads}: see {cure}"
+        )
+    if not flags.only_model:
+        return "Any client with the key can make the server load any model: see --only-model"
+    return None

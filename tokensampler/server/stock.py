@@ -1,0 +1,120 @@
+"""All that is taken from the module of mlx-lm's own server, and the check that it is as expected.
+
+Two things here are private to mlx-lm: `ResponseGenerator._tokenize`, which applies chat templates,
+and the parser of flags, which exists only inside `main`.
+"""
+
+import argparse
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import mlx.core as mx
+from mlx_lm import server
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+SUPPORTED = "0.32.2"
+
+# Each function that is called, with its parameters.
+_SIGNATURES = {
+    "ResponseGenerator._tokenize": "self tokenizer request args",
+    "main": "",
+    "get_system_fingerprint": "",
+    "CompletionRequest": "request_type prompt messages tools role_mapping",
+    "ModelProvider": "cli_args",
+    "ModelProvider.load": "self model_path adapter_path draft_model_path",
+    "ToolCallFormatter": "tool_parser tools streaming",
+}
+
+
+class Provider(Protocol):
+    """mlx-lm's ModelProvider, which holds one model at a time."""
+
+    model: Any
+    draft_model: Any
+    tokenizer: TokenizerWrapper
+    processor: object
+    is_batchable: bool
+
+    def load(self, model: str, adapter: str | None, draft: str | None, /) -> object: ...
+    def reset(self) -> None: ...
+
+
+class Images(Protocol):
+    pixel_values: list[mx.array]
+    starts: list[int]  # the position of each image in the prompt
+    cache_key: list[int]  # the prompt, with ids that tell one image from another
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    segments: list[list[int]]  # the prompt cache keeps a copy at the end of each
+    segment_kinds: list[str]
+    state: str  # of mlx-lm's TextStateMachine, at the end of the prompt
+    images: Images | None
+
+
+def moved_names() -> list[str]:
+    """The names that this version of mlx-lm lacks, or declares differently."""
+    moved = []
+    for name, parameters in _SIGNATURES.items():
+        try:
+            found = list(inspect.signature(operator.attrgetter(name)(server)).parameters)
+        except (AttributeError, TypeError):
+            found = None
+        if found != parameters.split():
+            moved.append(name)
+    if "main" not in moved and "parse_args" not in server.main.__code__.co_names:
+        moved.append("main")
+    return moved
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Let `main` declare its flags on this parser, and stop it where it would read them."""
+
+    class DeclaredError(Exception):
+        pass
+
+    def stop() -> NoReturn:
+        raise DeclaredError
+
+    stand_in = types.SimpleNamespace(add_argument=parser.add_argument, parse_args=stop)
+    server.argparse = types.SimpleNamespace(ArgumentParser=lambda **_: stand_in)
+    try:
+        server.main()
+    except DeclaredError:
+        pass
+    finally:
+        server.argparse = argparse
+
+
+def make_provider(flags: argparse.Namespace) -> Provider:
+    provider: Provider = server.ModelProvider(flags)
+    return provider
+
+
+def system_fingerprint() -> str:
+    return str(server.get_system_fingerprint())
+
+
+def chat_prompt(
+    provider: Provider,
+    messages: list[dict[str, Any]],
+    tools: list[dict[str, Any]] | None,
+    role_mapping: dict[str, Any] | None,
+    template_arguments: dict[str, Any] | None,
+) -> Prompt:
+    generator = types.SimpleNamespace(model_provider=provider)
+    request = server.CompletionRequest("chat", "", messages, tools or None, role_mapping)
+    arguments = types.SimpleNamespace(chat_template_kwargs=template_arguments)
+    tokenize = server.ResponseGenerator._tokenize
+    return Prompt(*tokenize(generator, provider.tokenizer, request, arguments))
+
+
+def tool_call_reader(
+    tokenizer: TokenizerWrapper, tools: list[dict[str, Any]] | None
+) -> Callable[[list[str]], list[dict[str, Any]]]:
+    """A function from the texts of a model's tool calls to the calls in OpenAI's form."""
+    return server.ToolCallFormatter(tokenizer.tool_parser, tools or None, False)  # type: ignore[no-any-return]
