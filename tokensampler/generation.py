@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokensampler.arrays import Array, find_framework, framework_of, to_numpy, tokens_like
+from tokensampler.arrays import (
+    Array,
+    check_shape,
+    find_framework,
+    framework_of,
+    to_numpy,
+    tokens_like,
+)
 from tokensampler.backends.request import one_key
 from tokensampler.engine import drafts
 from tokensampler.engine.engine import Engine, new_request
@@ -14,7 +21,7 @@ from tokensampler.engine.explain import explain
 from tokensampler.engine.masks import masks_for_rows, under_grammar
 from tokensampler.engine.rows import Row, run_rows
 from tokensampler.engine.text import Text
-from tokensampler.plan import Outcome, Want
+from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
 from tokensampler.stages.settings import LENGTH, prompt_ids
@@ -44,6 +51,7 @@ class Generation:
         self._sampler, self._shared, self._grammar = sampler, engine, grammar
         self._engine = engine.for_request(has_grammar=grammar is not None)
         self._prompt, self._seed, self._stream = prompt, seed, stream
+        self._seed_taken: list[int] = []  # shared with forks, so that the first to step decides
         self._matcher = None if grammar is None else grammar.matcher(list(prompt))
         self._text = Text(prompt)
         self._history = self._text if engine.chain.reads_history or engine.chain.hooks else None
@@ -120,7 +128,7 @@ class Generation:
         top: int = 8,
     ) -> Explanation:
         """The same step as `step`, with what each stage did. See `Sampler.explain`."""
-        _check_rows(scores, 1)
+        _check_one_row(scores)
         _, *inputs = self._row(scores, mask)
         explanation = explain(self._engine, new_request(scores, *inputs), 0, tokenizer, top)
         self._engine.watch.see(np.uint8(explanation.status))
@@ -179,7 +187,10 @@ class Generation:
             self._states += self._states[-1:] * count
 
     def rewind(self, count: int) -> None:
-        """Take back the last tokens, with all that the stages and the grammar made of them."""
+        """Take back the last tokens, with all that the stages and the grammar made of them.
+
+        A hook that keeps state of its own has to notice that its `tokens` have become fewer.
+        """
         if type(count) is not int or count < 0:
             count = LENGTH.check("count", count)
         if not isinstance(count, int) or count > self._position:
@@ -200,7 +211,7 @@ class Generation:
         stream = self._stream if stream is None else one_key("stream", stream)
         other = Generation(self._sampler, self._shared, (), seed, stream, None)
         other._prompt, other._position = self._prompt, self._position
-        other._states = self._states.copy()
+        other._states, other._seed_taken = self._states.copy(), self._seed_taken
         other._text.copy_from(self._text)
         if self._matcher:
             other._grammar, other._matcher = self._grammar, self._matcher.copy()
@@ -235,17 +246,24 @@ class Generation:
     def _row(self, scores: Array, mask: Array, number: int = 0) -> Row:
         if self._matcher:
             mask = under_grammar(self._matcher, mask, scores.shape[-1], number)
-        if self._seed is None:
-            self._seed = framework_of(scores).fresh_seed()
-        key = self._seed, self._stream, self._position
-        return Row(self._engine, *key, self._history, mask, self._states[-1])
+        seed = self._take_seed(scores) if self._seed is None else self._seed
+        engine, history, state = self._engine, self._history, self._states[-1]
+        return Row(engine, seed, self._stream, self._position, history, mask, state)
+
+    def _take_seed(self, scores: Array) -> int:
+        if not self._seed_taken:
+            self._seed_taken.append(framework_of(scores).fresh_seed())
+        self._seed = self._seed_taken[0]
+        return self._seed
 
     def _run(self, scores: Array, mask: Array, want: Want | None) -> Outcome:
         shape: Sequence[int] = getattr(scores, "shape", ())
         if len(shape) != 1 and (len(shape) != 2 or shape[0] != 1):
-            _check_rows(scores, 1)
-        if self._matcher or self._seed is None:
-            mask = self._row(scores, mask).mask
+            _check_one_row(scores)
+        if self._matcher:
+            mask = under_grammar(self._matcher, mask, shape[-1], 0)
+        if self._seed is None:
+            self._take_seed(scores)
         position = self._position
         return self._engine.run(
             scores, self._seed, self._stream, position, position, self._history, mask,
@@ -255,7 +273,7 @@ class Generation:
     def _keep(self, tokens: Array, place: int, state: Array) -> None:
         """Append the token at this place of a back end's array, with the state after it."""
         if type(tokens) is np.int64:
-            token = int(tokens)
+            token: int | None = int(tokens)
         elif type(tokens) is np.ndarray:
             token = tokens.item(place)
         else:  # a grammar has to wait for a lazy token
@@ -300,36 +318,37 @@ def step(
     Args:
         mask: an int32 bitmask for all rows or for each, or a list that holds one or None for each.
     """
-    if not isinstance(generations, Sequence) or set(map(type, generations)) - {Generation}:
+    is_list = type(generations) is list or isinstance(generations, Sequence)
+    if not is_list or set(map(type, generations)) - {Generation}:
         raise TypeError(
             f"generations must be a list of what Sampler.start gives, but is {generations!r:.80}"
         )
     if len(set(generations)) < len(generations):
         raise ValueError("generations must hold each generation once: fork() makes another")
-    _check_rows(scores, len(generations), may_be_flat=False)
+    framework, shape = framework_of(scores), scores.shape
+    if len(shape) != 2 or shape[0] != len(generations) or not 0 < shape[1] < VOCABULARY_LIMIT:
+        check_shape(shape)
+        raise ValueError(
+            f"scores must be [rows, V] with a row for each of the {len(generations)} generations, "
+            f"but their shape is {tuple(shape)}"
+        )
     if not generations:
         return tokens_like(np.empty(0, np.int64), scores)
     masks = masks_for_rows(mask, len(generations))
     rows = [each._row(scores, masks[i], i) for i, each in enumerate(generations)]
-    outcome = run_rows(rows, scores, framework_of(scores))
+    outcome = run_rows(rows, scores, framework)
     for place, generation in enumerate(generations):
         generation._keep(outcome.token, place, outcome.state)
     return tokens_like(outcome.token, scores)
 
 
-def _check_rows(scores: Array, count: int, may_be_flat: bool = True) -> None:
-    shape = tuple(new_request(scores).scores.shape)
-    if shape[:-1] == (count,) or (may_be_flat and len(shape) == 1):
-        return
-    if may_be_flat:
+def _check_one_row(scores: Array) -> None:
+    framework_of(scores)
+    if len(scores.shape) != 1 and tuple(scores.shape[:-1]) != (1,):
         raise ValueError(
-            f"a generation takes the scores of one position, [V] or [1, V], but their shape is "
-            f"{shape}: for several requests, use tokensampler.step"
+            "a generation takes the scores of one position, [V] or [1, V], but their shape is "
+            f"{tuple(scores.shape)}: for several requests, use tokensampler.step"
         )
-    raise ValueError(
-        f"scores must be [rows, V] with a row for each of the {count} generations, "
-        f"but their shape is {shape}"
-    )
 
 
 def _as_array(ids: object) -> Array:

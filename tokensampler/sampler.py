@@ -1,10 +1,9 @@
 """The sampler: scores in, token out."""
 
 import copy
-import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -24,12 +23,13 @@ from tokensampler.engine.locks import Lock
 from tokensampler.engine.prompts import PromptCounts, prompt_seed
 from tokensampler.generation import Generation
 from tokensampler.presets.generation_config import read_settings, stages_from_config
-from tokensampler.presets.keywords import KEYWORDS, stages_from_keywords
+from tokensampler.presets.keywords import KEYWORDS, plain_copy, stages_from_keywords
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
 from tokensampler.results.scored import Scored
 from tokensampler.stages import Temperature
 from tokensampler.stages.base import Stage
+from tokensampler.stages.rows import for_row, stage_for_row
 from tokensampler.stages.settings import COUNT, prompt_ids
 from tokensampler.typing import ArrayT, Constraint, Hook, Ids, Key, Mask, Setting, Tokenizer
 
@@ -90,7 +90,7 @@ class Sampler:
         backend: str = "auto",
         on_invalid: str = "warn",
     ) -> None:
-        given = {k: _plain(v) for k, v in locals().items() if k in KEYWORDS and v is not None}
+        given = {k: plain_copy(v) for k, v in locals().items() if k in KEYWORDS and v is not None}
         self._keywords = given | {"order": order} if stages is None else None
         if stages is None:
             stages = stages_from_keywords(order, given)
@@ -263,7 +263,12 @@ class Sampler:
 
         It shares this one's single warning about bad rows, and its count of prompts.
         """
-        kept = self._arguments()
+        kept, names = self._arguments(), [n for n in arguments if n in KEYWORDS or n == "order"]
+        if names and self._keywords is None and "stages" not in arguments:
+            raise ValueError(
+                f"this sampler was made from stages or a config, so {', '.join(names)} cannot be "
+                "given to replace: replace its stages, or give from_generation_config an override"
+            )
         if self._keywords is not None and "stages" not in arguments:
             kept |= {"stages": None, **self._keywords}
         kept.update(arguments)
@@ -283,8 +288,8 @@ class Sampler:
             return [self] * rows
         return [
             self.replace(
-                stages=[_stage_for_row(stage, row, rows) for stage in self.stages],
-                vocab_size=_for_row("vocab_size", self._chain.vocab_size, row, rows),
+                stages=[stage_for_row(stage, row, rows) for stage in self.stages],
+                vocab_size=for_row("vocab_size", self._chain.vocab_size, row, rows),
                 seed=self._seed if seeds is None else seeds[row],
             )
             for row in range(rows)
@@ -414,7 +419,8 @@ class Sampler:
             tokens: the id that follows each row of scores. Negative ids are padding.
             prompt: the ids before the first position, for all sequences or for each.
             seed, stream: as in `draw`, or one for each sequence.
-            position: that of each token, or of a sequence's first. By default it is 0.
+            position: that of each token, as in `draw`; or as an integer or [sequences, 1], that of
+                a sequence's first. By default it is 0.
             mask: the int32 bitmask [..., ceil(V / 32)] that each draw had.
         """
         if tokens is None:
@@ -532,35 +538,6 @@ class Sampler:
         self._state = None if saved["state"] is None else np.array(saved["state"], np.float64)
         # The first format has neither of these.
         self._keywords, self._prompts = saved.get("keywords"), PromptCounts(saved.get("prompts"))
-
-
-def _plain(value: Any) -> Any:
-    """A copy of a keyword's value that holds no array, for `replace` to use again."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_plain, value))
-    if isinstance(value, set | frozenset):
-        return set(map(_plain, value))
-    return list(map(_plain, value)) if isinstance(value, list | Iterator | KeysView) else value
-
-
-def _for_row(name: str, setting: Any, row: int, rows: int) -> Any:
-    if not isinstance(setting, tuple):
-        return setting
-    if len(setting) not in (1, rows):
-        raise ValueError(f"{name} has settings for {len(setting)} rows, but there are {rows}")
-    return setting[row % len(setting)]
-
-
-def _stage_for_row(stage: Stage | Hook, row: int, rows: int) -> Stage | Hook:
-    if not isinstance(stage, Stage):
-        return stage
-    names = [field.name for field in dataclasses.fields(stage) if "rule" in field.metadata]
-    settings = {name: _for_row(repr(stage), getattr(stage, name), row, rows) for name in names}
-    return dataclasses.replace(stage, **settings) if settings else stage
 
 
 def _last_position(scores: Array) -> Array:

@@ -117,6 +117,12 @@ def test_an_unseeded_generation_shows_the_seed_that_it_took(framework):
     assert again.token.tolist() == first.tokens
 
 
+def test_forks_made_before_the_first_step_share_the_seed_that_one_takes():
+    generation = ts.Sampler().start(PROMPT)
+    forks = generation.fork(), generation.fork(seed=1)
+    assert run(forks[0], 9) == run(generation, 9) != run(forks[1], 9)
+
+
 def test_append_takes_an_id_a_list_or_an_array(framework):
     generation = ts.Sampler().start()
     arrays = [framework.array(ids, "int32") for ids in (4, [5, 6], [[7]], range(8, 40))]

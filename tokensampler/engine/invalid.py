@@ -92,7 +92,7 @@ class Watch:
 
 def attend_rows(watches: Sequence[Watch], outcome: Outcome, maybe_traced: bool = True) -> None:
     """Applies each row's own policy."""
-    if isinstance(outcome.status, np.ndarray) and not np.count_nonzero(outcome.status):
+    if isinstance(outcome.status, np.ndarray) and not any(outcome.status.tolist()):
         return
     fatal = [watch.fatal for watch in watches]
     _attend(outcome, np.array(fatal, np.uint8) if any(fatal) else 0, watches, maybe_traced)

@@ -58,13 +58,11 @@ def _on_cpu(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome
     )
     if outcome is None:  # a mask needs a closer look
         return _one_by_one(rows, scores, framework)
-    if outcome.state is None:
-        outcome.state = np.empty(len(rows))
-    for i, engine in enumerate(engines):
-        if engine.native is None:
-            own = _alone(rows[i], scores[i : i + 1], framework)
-            outcome.token[i], outcome.status[i] = own.token[0], own.status[0]
-            outcome.state[i] = _state_of(own)
+    for i in [i for i, plan in enumerate(plans) if plan is None]:
+        own = _alone(rows[i], scores[i : i + 1], framework)
+        outcome.token[i], outcome.status[i] = own.token[0], own.status[0]
+        outcome.state = np.empty(len(rows)) if outcome.state is None else outcome.state
+        outcome.state[i] = _state_of(own)
     return outcome
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, KeysView, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tokensampler import stages
@@ -90,3 +90,16 @@ def _checked_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for stage in stages.XTC, stages.PresencePenalty:
         stage(0, **{key: options[key] for key in stage.__dataclass_fields__ if key in options})
     return options
+
+
+def plain_copy(value: Any) -> Any:
+    """A copy of a keyword's value that holds no array, for `Sampler.replace` to use again."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain_copy(key): plain_copy(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(plain_copy, value))
+    if isinstance(value, set | frozenset):
+        return set(map(plain_copy, value))
+    return list(map(plain_copy, value)) if isinstance(value, list | Iterator | KeysView) else value

@@ -149,6 +149,6 @@ class Replay:
 
     def _key(self, name: str, value: object) -> NDArray[np.uint64]:
         part, rows = key_part(name, value), self.real.shape
-        if part.shape == rows[:1] and (name != "position" or rows[0] != rows[1]):
+        if part.shape == rows[:1] and name != "position":
             part = part[:, None]  # one for each sequence
         return part.reshape(check_spans(name, part.shape, rows))
