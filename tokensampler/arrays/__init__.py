@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokensampler.arrays.base import Array as Array
 from tokensampler.arrays.base import Framework as Framework
+from tokensampler.arrays.dtensor import Distributed, is_distributed
 from tokensampler.arrays.mlx import MLX
 from tokensampler.arrays.numpy import NUMPY as NUMPY
 from tokensampler.arrays.torch import Torch
@@ -25,6 +26,8 @@ def find_framework(array: object) -> Framework | None:
         if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
             _by_type[kind] = NUMPY
         elif torch and isinstance(array, torch.Tensor):
+            if is_distributed(array):  # it is not kept by type, since it belongs to a mesh
+                return Distributed(torch, array)
             _by_type[kind] = Torch(torch)
         elif mx and isinstance(array, mx.array):
             _by_type[kind] = MLX(mx)
