@@ -9,12 +9,13 @@ PROMPT ?= Why is the sea salty?
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+VLLM := build/vllm
 STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module tokensampler._core --output-file
 PACKAGE := pyproject.toml constraints.txt CMakeLists.txt \
 	$(shell find tokensampler/backends/cpu -name '*.h' -o -name '*.cpp')
 NATIVE := $(shell find tokensampler tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.inc')
 
-.PHONY: demo test test-cuda bench lint stub llama
+.PHONY: demo test test-cuda test-vllm bench lint stub llama
 
 demo: .venv/mlx
 	$(BIN)/tokensampler generate "$$PROMPT" --temperature 0.7 --top-p 0.9 --seed 42 --max-tokens 40
@@ -30,6 +31,10 @@ test-cuda:
 	TOKENSAMPLER_REQUIRE_CUDA=1 $(PYTHON) -m pytest -q tests/conformance tests/gpu tests/cuda \
 		-k cuda -m 'not model and not emulated' --ignore tests/conformance/test_properties.py
 	$(PYTHON) -m benchmarks.cuda
+
+# Real vLLM on the CPU, on Linux. It needs other versions than .venv has.
+test-vllm: $(VLLM)/tokensampler
+	$(VLLM)/bin/python -m pytest -q --confcutdir tests/vllm tests/vllm
 
 bench: .venv/dev llama
 	$(BIN)/python -m benchmarks
@@ -59,6 +64,19 @@ $(BIN)/pip:
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps mlx-vlm
 	touch $@ .venv/mlx
+
+# vLLM's wheel is for CUDA, so it is installed without what only a GPU needs.
+$(VLLM)/requirements.txt: tests/vllm/requirements.py
+	$(PYTHON) -m venv --clear $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps vllm==0.35.0
+	$(VLLM)/bin/python tests/vllm/requirements.py >$@.new
+	$(VLLM)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $@.new \
+		torch==2.13.0 transformers==5.25.1 triton==3.9.0 pytest
+	mv $@.new $@
+
+$(VLLM)/tokensampler: $(VLLM)/requirements.txt $(PACKAGE)
+	$(VLLM)/bin/pip install --quiet --no-deps --editable .
+	touch $@
 
 # llama.cpp is a peer in some tests and benchmarks, which are left out without it.
 llama: $(if $(CONDA),build/llama)
