@@ -229,9 +229,9 @@ def test_replace():
 
 def test_replace_is_not_moved_by_later_changes_to_the_arguments():
     bias, banned = {1: 2.0}, iter([3])
-    sampler = ts.Sampler(logit_bias=bias, banned_tokens=banned)
+    sampler = ts.Sampler(logit_bias=bias, banned_tokens=banned, allowed_tokens={0: 1}.values())
     bias[2] = 5.0
-    assert sampler.replace(seed=1).stages == sampler.stages
+    assert pickle.loads(pickle.dumps(sampler)).replace(seed=1).stages == sampler.stages
 
 
 def test_split():

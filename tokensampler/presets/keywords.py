@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, KeysView, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tokensampler import stages
@@ -102,4 +102,6 @@ def plain_copy(value: Any) -> Any:
         return tuple(map(plain_copy, value))
     if isinstance(value, set | frozenset):
         return set(map(plain_copy, value))
-    return list(map(plain_copy, value)) if isinstance(value, list | Iterator | KeysView) else value
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | range):
+        return list(map(plain_copy, value))
+    return value
