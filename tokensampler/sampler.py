@@ -266,8 +266,8 @@ class Sampler:
         kept, names = self._arguments(), [n for n in arguments if n in KEYWORDS or n == "order"]
         if names and self._keywords is None and "stages" not in arguments:
             raise ValueError(
-                f"this sampler was made from stages or a config, so {', '.join(names)} cannot be "
-                "given to replace: replace its stages, or give from_generation_config an override"
+                f"this sampler comes from stages, a config or a split, so {', '.join(names)} "
+                "cannot be given to replace: replace its stages, or change what it was made from"
             )
         if self._keywords is not None and "stages" not in arguments:
             kept |= {"stages": None, **self._keywords}
@@ -411,6 +411,7 @@ class Sampler:
         stream: Key | None = None,
         position: Key | None = None,
         mask: Mask | None = None,
+        grammar: Constraint | Sequence[Constraint | None] | None = None,
     ) -> Scored[ArrayT]:
         """What the draws of these tokens reported, or would have. It is differentiable.
 
@@ -422,11 +423,12 @@ class Sampler:
             position: that of each token, as in `draw`; or as an integer or [sequences, 1], that of
                 a sequence's first. By default it is 0.
             mask: the int32 bitmask [..., ceil(V / 32)] that each draw had.
+            grammar: the one that all sequences followed, or one or None for each.
         """
         if tokens is None:
             raise TypeError("tokens must be the ids to score, but is None")
         seed = self._seed if seed is None else seed
-        inputs = tokens, prompt, seed, stream, position, mask
+        inputs = tokens, prompt, seed, stream, position, mask, grammar
         return scoring.score(scoring.Replay(self._engine, scores, *inputs))
 
     def kept_mask(
@@ -439,14 +441,15 @@ class Sampler:
         stream: Key | None = None,
         position: Key | None = None,
         mask: Mask | None = None,
+        grammar: Constraint | Sequence[Constraint | None] | None = None,
     ) -> ArrayT:
         """Bools like the scores: which tokens survive. Padding keeps all. See `score`.
 
-        Without `tokens`, the rows of scores [rows, V] are sequences at one position, whose history
-        is `prompt`.
+        `tokens` are those that were drawn, as in `score`, and not the history. Without them, the
+        rows of scores [rows, V] are sequences at one position, whose history is `prompt`.
         """
         seed = self._seed if seed is None else seed
-        inputs = tokens, prompt, seed, stream, position, mask
+        inputs = tokens, prompt, seed, stream, position, mask, grammar
         return scoring.kept_mask(scoring.Replay(self._engine, scores, *inputs))
 
     def sample_target(

@@ -47,6 +47,14 @@ def test_it_is_one_native_call(monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("index", [0, slice(1)])
+def test_a_draft_as_the_list_of_what_step_gave(framework, index):
+    generation = ts.Sampler(seed=1).start()
+    drafter, scores = generation.fork(), framework.array(np.zeros((3, V)))
+    draft = [drafter.step(scores[index]) for _ in range(2)]
+    assert generation.verify(draft, scores)[:2] == drafter.tokens
+
+
 def test_an_empty_draft_is_one_step():
     sampler = ts.Sampler(seed=1)
     assert sampler.start(PROMPT).verify([], model(PROMPT)[None]) == expected(sampler, 1)

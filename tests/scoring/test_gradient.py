@@ -12,7 +12,7 @@ PROMPT, TOKENS = [3, 4], np.array([[3, 1, 1, 0, 7], [4, 2, 39, -1, -1]])
 SCORES = normal(2, 5, 40)
 SCORES[..., :8] += 2
 SCORES[0, 1, 20] = -np.inf
-INCOMING = np.random.default_rng(1).normal(size=(2, 2, 5)).astype(np.float32)
+INCOMING = np.random.default_rng(1).normal(size=(3, 2, 5)).astype(np.float32)
 
 
 def repetition(x, counts, penalty):
@@ -50,7 +50,9 @@ def expected_gradient(sampler, edit):
             counts[b, t, token] += float(token >= 0)
     kept = sampler.kept_mask(x, tokens, prompt=PROMPT)
     both = torch.stack([edit(x, counts).masked_fill(~kept, -torch.inf), x]).log_softmax(-1)
+    entropy = -(both[0].exp() * both[0].masked_fill(both[0].isinf(), 0)).sum(-1)
     both = both.gather(-1, tokens.clamp(min=0).expand(2, -1, -1)[..., None])[..., 0]
+    both = torch.cat([both, entropy[None]])
     counted = both.isfinite() & (tokens >= 0)
     assert counted[0].any() and not counted[0][tokens >= 0].all()  # some tokens are cut
     (both * torch.tensor(INCOMING))[counted].sum().backward()
@@ -60,7 +62,9 @@ def expected_gradient(sampler, edit):
 def torch_gradient(sampler, dtype="float32"):
     x = torch.tensor(SCORES).to(getattr(torch, dtype)).requires_grad_()
     scored = sampler.score(x, torch.tensor(TOKENS), prompt=PROMPT)
-    (torch.stack([scored.logprob, scored.model_logprob]) * torch.tensor(INCOMING)).sum().backward()
+    (
+        torch.stack([scored.logprob, scored.model_logprob, scored.entropy]) * torch.tensor(INCOMING)
+    ).sum().backward()
     assert x.grad.dtype == x.dtype
     return x.grad.float().numpy()
 
@@ -70,7 +74,9 @@ def mlx_gradient(sampler, dtype="float32"):
 
     def loss(x):
         scored = sampler.score(x * 1, mx.array(TOKENS), prompt=PROMPT)
-        return (mx.stack([scored.logprob, scored.model_logprob]) * mx.array(INCOMING)).sum()
+        return (
+            mx.stack([scored.logprob, scored.model_logprob, scored.entropy]) * mx.array(INCOMING)
+        ).sum()
 
     return np.array(mx.grad(loss)(mx.array(SCORES).astype(getattr(mx, dtype))).astype(mx.float32))
 

@@ -8,6 +8,7 @@ import pytest
 import tokensampler as ts
 from tests.generation.chains import CHAINS, V, scores_for
 from tests.sampler.frameworks import normal
+from tests.support.tiny_models import VOCAB_SIZE, tiny_tokenizer
 
 PROMPTS, LENGTHS, T = [[5, 6, 7, 5, 1], [2], [1, 9, 9]], [10, 4, 7], 10
 MASKS = np.random.default_rng(0).integers(0, 2**32, (3, T, V // 32), np.uint32)
@@ -66,6 +67,22 @@ def test_tokens_that_were_not_drawn_equal_the_reference(name):
     for field in ours.__slots__:
         np.testing.assert_array_equal(getattr(ours, field), getattr(right, field))
     assert np.isinf(ours.logprob).any() == (name != "penalties")
+
+
+def test_rollouts_under_a_grammar():
+    pytest.importorskip("llguidance")
+    from tokensampler.grammar import Grammar
+
+    grammars = [Grammar.regex("[a-f]{2}[0-9]+", tiny_tokenizer()), None]
+    sampler, scores = ts.Sampler(top_p=0.9, seed=1), normal(2, 3, VOCAB_SIZE)
+    runs = [sampler.start(stream=b, grammar=own) for b, own in enumerate(grammars)]
+    right = [[run.draw(row, logprobs=0).logprob for row in scores[b]] for b, run in enumerate(runs)]
+    tokens = [run.tokens for run in runs]
+    scored = sampler.score(scores, tokens, grammar=grammars)
+    assert (scored.logprob.tolist(), scored.drawn.tolist()) == (right, tokens)
+    assert sampler.kept_mask(scores, tokens, grammar=grammars)[0].sum() <= 6 + 6 + 10
+    with pytest.raises(TypeError, match="each of 2 sequences"):
+        sampler.score(scores, tokens, grammar=grammars[:1])
 
 
 def test_by_hand():

@@ -58,7 +58,7 @@ BAD_KEYWORDS = {
     "logit_bias": [{"one": 1}, {"1": 1, 1: 2}, {-1: 1}, {1: NAN}, {1: INF}, {1: "1"}, [1], (1, 2)],
     "banned_tokens": [5, "the", [1.5], [-1], [1 << 24]],
     "allowed_tokens": [[], [True]],
-    "banned_sequences": [5, "the", [[]], [["a"]], [range(257)]],
+    "banned_sequences": [5, [1, 2], "the", [[]], [["a"]], [range(257)]],
     "no_repeat_ngram_size": [-1, 1.5],
     "min_tokens": [-1, 3],  # the second has no end tokens
     "end_tokens": [2, [-1]],

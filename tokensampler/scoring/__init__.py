@@ -30,10 +30,10 @@ def score(replay: Replay) -> Scored[Array]:
     def as_given(values: Array) -> Array:
         return framework.from_numpy(values.reshape(replay.shape), scores)
 
-    backward = partial(gradient.by_position, replay, np.isfinite(numbers[:2]) & replay.real)
-    logprobs = autograd.attached(scores, as_given(numbers[0]), as_given(numbers[1]), backward)
+    backward = partial(gradient.by_position, replay, np.isfinite(numbers) & replay.real)
+    logprob, model_logprob, entropy = autograd.attached(scores, [*map(as_given, numbers)], backward)
     drawn = as_given(counts[1]) if replay.is_seeded else None
-    return Scored(*logprobs, as_given(numbers[2]), as_given(counts[0]), drawn)
+    return Scored(logprob, model_logprob, entropy, as_given(counts[0]), drawn)
 
 
 def kept_mask(replay: Replay) -> Array:

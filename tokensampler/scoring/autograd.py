@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, framework_of, to_numpy
 
-Backward: TypeAlias = Callable[[Array, Array], Iterator[NDArray[np.float32]]]
-"""From the NumPy gradients of two results to that of the scores, a position at a time."""
+Backward: TypeAlias = Callable[[Sequence[Array]], Iterator[NDArray[np.float32]]]
+"""From the NumPy gradients of the results to that of the scores, a position at a time."""
 
 
 def is_recording(scores: Array) -> bool:
@@ -21,12 +21,12 @@ def is_recording(scores: Array) -> bool:
     return bool(scores.requires_grad and sys.modules["torch"].is_grad_enabled())
 
 
-def attached(scores: Array, first: Array, second: Array, backward: Backward) -> tuple[Array, Array]:
+def attached(scores: Array, results: Sequence[Array], backward: Backward) -> Sequence[Array]:
     if is_recording(scores):
-        first, second = _torch_function().apply(scores, (first, second), backward)
+        results = _torch_function().apply(scores, results, backward)
     elif framework_of(scores).name == "mlx":
-        first, second = _mlx_function((first, second), backward)(scores)
-    return first, second
+        results = _mlx_function(tuple(results), backward)(scores)
+    return results
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _torch_function() -> Any:
     def backward(context: Any, *incoming: Array) -> tuple[Array, None, None]:
         (scores,) = context.saved_tensors
         gradient = scores.new_empty(scores.shape)
-        for t, values in enumerate(context.by_position(*map(to_numpy, incoming))):
+        for t, values in enumerate(context.by_position([*map(to_numpy, incoming)])):
             gradient[..., t, :] = torch.from_numpy(values).view(*scores.shape[:-2], -1)
         return gradient, None, None
 
@@ -50,12 +50,12 @@ def _torch_function() -> Any:
     return type("Score", (torch.autograd.Function,), methods)
 
 
-def _mlx_function(results: tuple[Array, Array], backward: Backward) -> Any:
+def _mlx_function(results: tuple[Array, ...], backward: Backward) -> Any:
     mx = sys.modules["mlx.core"]
 
     def vjp(scores: Array, incoming: Array, _: Array) -> Array:
         gradient = np.empty(scores.shape, np.float32)
-        for t, values in enumerate(backward(*map(to_numpy, incoming))):
+        for t, values in enumerate(backward([*map(to_numpy, incoming)])):
             gradient[..., t, :] = values.reshape(*scores.shape[:-2], -1)
         return mx.array(gradient).astype(scores.dtype, stream=mx.cpu)
 

@@ -1,9 +1,9 @@
-"""The gradient of log-probabilities with respect to the scores, with the kept set held fixed.
+"""The gradient of score's results with respect to the scores, with the kept set held fixed.
 
 The forward pass keeps nothing of the scores' size. Each position is run again here.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,21 +28,24 @@ def refuse_what_has_none(chain: Chain) -> None:
 
 
 def by_position(
-    replay: Replay, finite: NDArray[np.bool_], of_logprob: Floats, of_model_logprob: Floats
+    replay: Replay, finite: NDArray[np.bool_], of_results: Sequence[Floats]
 ) -> Iterator[Floats]:
-    """[sequences, V] for each position, given the gradients of the two results.
+    """[sequences, V] for each position, given the gradients of logprob, model_logprob and entropy.
 
     Args:
-        finite: [2, sequences, positions]: where each result is neither -inf nor padding.
+        finite: [3, sequences, positions]: where each result is neither -inf nor padding.
     """
-    incoming = np.where(finite, np.reshape([of_logprob, of_model_logprob], finite.shape), 0)
-    if incoming[0].any():
+    incoming = np.where(finite, np.reshape(of_results, finite.shape), 0)
+    if incoming[::2].any():
         refuse_what_has_none(replay.engine.chain)
     for t in range(finite.shape[2]):
         total = np.zeros((finite.shape[1], replay.scores.shape[-1]), np.float32)
-        tokens, (sampled, plain) = replay.tokens_at(t), incoming[:, :, t]
-        if sampled.any():
-            final = _of_log_softmax(replay.at(t, _DISTRIBUTION), tokens, sampled)
+        tokens, (sampled, plain, entropy) = replay.tokens_at(t), incoming[:, :, t]
+        if sampled.any() or entropy.any():
+            outcome = replay.at(t, _DISTRIBUTION)
+            final = _of_log_softmax(outcome, tokens, sampled)
+            if entropy.any():
+                final += _of_entropy(outcome, entropy)
             total += _through_penalties(replay, t, final)
         if plain.any():
             total += _of_log_softmax(replay.plain(t, _DISTRIBUTION), tokens, plain)
@@ -62,6 +65,15 @@ def _of_log_softmax(outcome: Outcome, tokens: NDArray[np.int64], incoming: Float
     rows = np.flatnonzero(factors)
     gradient[rows, tokens[rows]] -= 1
     gradient *= -factors[:, None].astype(np.float32)
+    return gradient
+
+
+def _of_entropy(outcome: Outcome, incoming: Floats) -> Floats:
+    """-p * (log p + entropy) over the temperature."""
+    probabilities = _probabilities(outcome)
+    terms = probabilities * np.log(np.where(probabilities > 0, probabilities, np.float32(1)))
+    gradient: Floats = probabilities * terms.sum(axis=1, keepdims=True) - terms
+    gradient *= (incoming / outcome.temperature)[:, None].astype(np.float32)
     return gradient
 
 

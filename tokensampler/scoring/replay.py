@@ -12,6 +12,7 @@ from tokensampler.backends.request import Request, bitmask, check_spans, history
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.engine import PLAIN, Engine, new_request
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.scoring.masks import grammar_masks
 
 _NO_TOKEN = VOCABULARY_LIMIT  # given at padding: no row has it, so no stage learns from it
 
@@ -32,26 +33,33 @@ class Replay:
         stream: object,
         position: object,
         mask: object,
+        grammar: Any,
     ) -> None:
         self.engine, self.framework = engine, new_request(scores).framework
         self.given_scores, self.shape = scores, tuple(scores.shape[:-1])
         self._read(scores, tokens is not None)
         rows = tuple(self.scores.shape[:2])
-        ids = self._ids(tokens).reshape(rows)
+        ids = self._ids(tokens, grammar).reshape(rows)
         self.real = ids >= 0
         self._given = np.where(self.real, ids, _NO_TOKEN)
 
+        try:
+            before = table("prompt", history([] if prompt is None else prompt), rows[:1], 1)
+        except TypeError:
+            raise TypeError(
+                f"prompt must be token ids, for all sequences or for each, but is {prompt!r:.60}"
+            ) from None
+        before = np.broadcast_to(before, (rows[0], before.shape[1]))
         self._history = None
         if engine.chain.reads_history or engine.chain.hooks:
-            before = history([] if prompt is None else prompt)
-            before = table("prompt", before, rows[:1], 1)
-            before = np.broadcast_to(before, (rows[0], before.shape[1]))
             self._history = np.concatenate([before, ids], axis=1)
         self._mask = None
         if mask is not None:  # a copy, since a backward pass may come after it has been refilled
             words = table("mask", bitmask(mask), self.shape, 1)
             words = np.repeat(words, ids.size // max(len(words), 1), axis=0)
             self._mask = words.reshape(*rows, words.shape[1])
+        if grammar is not None:
+            self._mask = grammar_masks(grammar, before, ids, self._mask, self.scores.shape[-1])
         self._set_keys(seed, stream, position)
         self._states: list[Array] = [None]
 
@@ -105,10 +113,10 @@ class Replay:
         self.scores = scores[axes] if axes else scores
         self._host = self.framework.read(scores)[axes] if in_place else None
 
-    def _ids(self, tokens: object) -> NDArray[np.int64]:
+    def _ids(self, tokens: object, grammar: object) -> NDArray[np.int64]:
         if tokens is None:
             chain = self.engine.chain
-            stage = chain.reads_history or chain.memory or next(iter(chain.hooks), None)
+            stage = grammar or chain.reads_history or chain.memory or next(iter(chain.hooks), None)
             if stage and self.scores.shape[1] > 1:
                 raise ValueError(f"{stage!r} follows the text, so give the tokens that were drawn")
             return np.zeros(self.shape, np.int64)
@@ -120,7 +128,8 @@ class Replay:
         if ids.shape != self.shape:
             raise ValueError(
                 f"tokens must have one id for each row of scores, {self.shape}, but have shape "
-                f"{ids.shape}: scores[:, t] are those that tokens[:, t] was drawn from"
+                f"{ids.shape}: scores[:, t] are those that tokens[:, t] was drawn from, and the "
+                "history before them is prompt="
             )
         if ids.size and ids.max() >= self.scores.shape[-1]:
             raise ValueError(

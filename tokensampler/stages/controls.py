@@ -24,7 +24,8 @@ class BannedSequences(Stage):
     sequences: Collection[Sequence[int]]
 
     def __post_init__(self) -> None:
-        self._set("sequences", token_sequences("banned_sequences", self.sequences))
+        name = "banned_sequences"
+        self._set("sequences", token_sequences(name, self.sequences, takes_bare_ids=False))
 
     @classmethod
     def from_phrases(cls, phrases: Iterable[str], tokenizer: Tokenizer) -> "BannedSequences":
@@ -73,7 +74,7 @@ class ThinkingBudget(Stage):
     """Force the ids `end` once n tokens have been generated since the ids `start`.
 
     The start may be in the prompt, and repeating it gains no tokens. The end is forced whatever
-    its score, unless a grammar's mask forbids it.
+    its score, unless a grammar's mask forbids it or the row does not have its id.
     """
 
     _op = Op.THINKING_BUDGET

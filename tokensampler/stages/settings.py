@@ -92,10 +92,18 @@ def token_sequence(name: str, ids: Any) -> tuple[int, ...]:
     return sequence
 
 
-def token_sequences(name: str, given: Any) -> tuple[tuple[int, ...], ...]:
+def token_sequences(
+    name: str, given: Any, takes_bare_ids: bool = True
+) -> tuple[tuple[int, ...], ...]:
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(f"{name} must be token ids or sequences of them, but is {given!r}")
+    given = list(given)
+    if not takes_bare_ids and any(isinstance(ids, int | np.integer) for ids in given):
+        raise TypeError(
+            f"{name} must be a list of sequences of ids, such as [[1, 2]] for one phrase or "
+            f"[[1], [2]] for two tokens, but is {given!r:.60}"
+        )
     return tuple(sorted({token_sequence(name, ids) for ids in given}))
 
 
@@ -107,6 +115,9 @@ def prompt_ids(prompt: Any, name: str = "prompt") -> tuple[int, ...] | None:
     """One sequence, which may come as the [1, n] array that return_tensors= gives."""
     if len(getattr(prompt, "shape", ())) == 2 and prompt.shape[0] == 1:
         prompt = prompt[0]
+    if isinstance(prompt, list | tuple) and set(map(type, prompt)) != {int}:
+        # Tokens as a step gives them, each an array of its own.
+        prompt = [x.item() if tuple(getattr(x, "shape", [0])) in ((), (1,)) else x for x in prompt]
     return None if prompt is None else token_ids(name, prompt)
 
 
