@@ -10,18 +10,25 @@ from tokensampler.plan import Outcome
 
 BUILDS = ("baseline", "sanitized", "neon", "neon-gcc")
 
+# The fields that the core fills, in the order of its own Outcome.
+OUTCOME = (
+    *("token", "status", "state", "mass", "weight", "cut", "top_ids", "top_weights", "weights"),
+    *("scores", "temperature", "surprise", "entropy", "kept"),
+)
+
 
 @functools.cache
 def runner(build):
-    """(plan, batch, want) -> Outcome."""
+    """(plan, batch, want) -> Outcome. sampler_driver.cpp says what rivals are."""
     driver = Driver(
         program(build, "sampler_driver.cpp", ["job.cpp", "history.cpp"], ["engine.cpp"])
     )
 
-    def run(plan, batch, want):
+    def run(plan, batch, want, rivals=(None, None, None)):
         outcome = Outcome.blank(plan, batch.scores.shape, want)
-        outputs = [getattr(outcome, field.name) for field in dataclasses.fields(outcome)]
+        outputs = [getattr(outcome, name) for name in OUTCOME]
         arrays = [*(getattr(batch, field.name) for field in dataclasses.fields(batch)), *outputs]
+        arrays += rivals
         for step in plan.steps:
             kind = np.int32([step.op, step.op.kind])
             arrays += kind, np.int32(step.ids), np.float64(step.values)

@@ -6,16 +6,11 @@
 // With rival rows, the call is repeated while they are copied over the scores, or over the CDF if
 // there are none. Each place in `found` then gets the greatest index that it ever held.
 
-#include <sys/time.h>
-
 #include <algorithm>
-#include <atomic>
-#include <csignal>
-#include <cstring>
-#include <thread>
 
 #include "core/cdf.h"
 #include "pipe.h"
+#include "writer.h"
 
 using namespace tokensampler;
 
@@ -43,51 +38,10 @@ void run(const std::vector<Array>& a, uint32_t* found) {
   }
 }
 
-// Copies one rival row after another over the target, from a thread and from a timer's signal. The
-// signal lands in the middle of a kernel even on a machine that has no core to spare.
-class Writer {
- public:
-  Writer(const Array& target, const Array& rivals) : target_(target), rivals_(rivals) {
-    current_ = this;
-    std::signal(SIGALRM, [](int) { current_->copy(), ++current_->signals_; });
-    set_timer(kMicrosecondsPerSignal);
-    thread_ = std::thread([this] {
-      while (signals_ < kSignals / 2) copy();
-    });
-  }
-
-  ~Writer() {
-    thread_.join();
-    set_timer(0);
-    std::signal(SIGALRM, SIG_IGN);
-  }
-
-  bool is_done() const { return signals_ >= kSignals; }
-
- private:
-  static constexpr int kSignals = 1000, kMicrosecondsPerSignal = 200;
-
-  static void set_timer(int microseconds) {
-    const itimerval timer = {{0, microseconds}, {0, microseconds}};
-    setitimer(ITIMER_REAL, &timer, nullptr);
-  }
-
-  void copy() {
-    const size_t row = copies_++ % rivals_.shape[0];
-    std::memcpy(target_.items<char>(), rivals_.items<char>() + row * target_.bytes, target_.bytes);
-  }
-
-  static inline Writer* current_;
-  const Array &target_, &rivals_;
-  std::atomic<int> signals_{0};
-  std::atomic<size_t> copies_{0};
-  std::thread thread_;
-};
-
 void run_beside_a_writer(const std::vector<Array>& a) {
   std::vector<uint32_t> found(a[4].count());
   uint32_t* greatest = a[4].items<uint32_t>();
-  const Writer writer(a[0].item_size ? a[0] : a[1], a[5]);
+  const Writer writer({{a[0].item_size ? a[0] : a[1], a[5]}}, 1000);
   while (!writer.is_done()) {
     run(a, found.data());
     for (size_t i = 0; i < found.size(); ++i) greatest[i] = std::max(greatest[i], found[i]);

@@ -1,9 +1,16 @@
 // The sampler's core as a program. Arrays come in the order of the fields of plan.Batch and
-// plan.Outcome, and then each step's op and kind, ids and values.
+// plan.Outcome, then rivals for the scores, the history and the mask, and then each step's op and
+// kind, ids and values.
+//
+// With rivals, the call on one row is repeated at one position after another while they are copied
+// over its inputs. The token is then the greatest id that any of the calls reported.
+
+#include <algorithm>
 
 #include "core/job.h"
 #include "core/threads.h"
 #include "pipe.h"
+#include "writer.h"
 
 using namespace tokensampler;
 
@@ -57,18 +64,34 @@ Outcome outcome_of(const Array* a) {
           a[13].items<int64_t>()};
 }
 
+void run_beside_a_writer(Job& job, const Array* inputs, const Array* rivals) {
+  const Outcome& outcome = job.outcome;
+  uint64_t greatest = 0;  // so that a negative id counts as too great
+  const Writer writer({{inputs[0], rivals[0]}, {inputs[3], rivals[1]}, {inputs[4], rivals[2]}},
+                      200);
+  for (; !writer.is_done(); ++job.batch.positions.each[0]) {
+    run(job);
+    greatest = std::max<uint64_t>(
+        {greatest, uint64_t(*outcome.token), outcome.cut ? uint64_t(*outcome.cut) : 0});
+    for (size_t i = 0; i < outcome.top && outcome.top_ids[i] != -1; ++i) {
+      greatest = std::max<uint64_t>(greatest, outcome.top_ids[i]);
+    }
+  }
+  *outcome.token = greatest;
+}
+
 int main() {
-  constexpr size_t kBatchFields = 8, kOutcomeFields = 14;
+  constexpr size_t kBatchFields = 8, kFields = kBatchFields + 14, kRivals = 3;
   set_thread_limit(3);
   return serve([](const std::vector<Array>& a) {
     Plan plan;
-    for (size_t i = kBatchFields + kOutcomeFields; i < a.size(); i += 3) {
+    for (size_t i = kFields + kRivals; i < a.size(); i += 3) {
       const int32_t* const kind = a[i].items<int32_t>();
       plan.steps.emplace_back(Op(kind[0]), Kind(kind[1]), vector<int32_t>(a[i + 1]),
                               vector<double>(a[i + 2]));
     }
     Job job = {batch_of(&a[0]), outcome_of(&a[kBatchFields])};
     job.batch.plans.all = &plan;
-    run(job);
+    a[kFields].item_size ? run_beside_a_writer(job, &a[0], &a[kFields]) : run(job);
   });
 }

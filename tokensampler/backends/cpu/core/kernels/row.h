@@ -133,7 +133,8 @@ class Row {
     source_.shorten(list_.size);
   }
 
-  // Applies a cut that keeps the top token. Many survivors are cheaper left where they are.
+  // Applies a cut that keeps the top token. Many survivors are cheaper left where they are. The cut
+  // ends on a survivor or at the end of a block, so a block that keeps any token keeps its best.
   void keep(Cut cut) {
     if (cut.covers(cut_)) return;
     const float before = top();
@@ -144,8 +145,6 @@ class Row {
       const Ints first_ids = (lane_numbers() + int32_t(block)) << kBlockBits;
       store(maxima_.data() + block, cut.keeps(tops, first_ids) ? tops : splat(-kInfinity));
     }
-    const size_t own = size_t(cut.id) / kBlock;  // its ties may all lie beyond the cut
-    if (own < blocks()) measure(own);
   }
 
   // Masks what a grammar's bitmask forbids or does not reach. It must come before all other steps.
@@ -250,7 +249,9 @@ class Row {
   }
 
   float settle(size_t block) {
+    const float bound = maxima_[block];
     if (overlay_.defers_in(block)) measure(block);
+    expect(maxima_[block] <= bound);  // else it could lie above the top, and have no weight
     return maxima_[block];
   }
 
