@@ -39,6 +39,7 @@ inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
   if (k == 1) return best_token(row).with_ties(keep_ties);
   const size_t count = size_t(k);
   constexpr size_t kMostGrowth = 4;
+  constexpr size_t kFirstPart = 5;  // a first guess stays within one of so many parts of the row
 
   // The best k blocks each hold a token as good as the last one's maximum, so nothing that ranks
   // below that token is needed, and no other block is read. With fewer blocks, it may still do.
@@ -46,7 +47,8 @@ inline Cut best_cut(Workspace& work, double k, bool keep_ties) {
   Cut enough;
   if (row.size() > Row::kFewTokens) {
     const size_t live = row.live_blocks();
-    for (size_t best = size_t(row.blocks_per_token() * double(count));;) {
+    const size_t guess = size_t(row.blocks_per_token() * double(count));
+    for (size_t best = std::max(count, std::min(guess, live / kFirstPart));;) {
       best = std::min(best, live);
       const Edge edge = work.selector.by_count(row.maxima(), row.blocks(), best - 1);
       const size_t last = edge.index * kBlock + row.length(edge.index) - 1;
