@@ -75,8 +75,19 @@ ALONE = [
 ]
 
 
-def random_chain(rng, size, rows=None, kinds=None):
-    """One to five stages in any order. With `rows`, settings differ from row to row."""
+CUTS = ["temperature", "top_k", "top_p", "min_p"]
+PENALTIES = ["repetition", "presence", "frequency", "banned"]
+RARE_CUTS = ["dynamic", "typical", "epsilon", "eta", "top_h", "top_n_sigma", "xtc"]
+CONTROLS = ["sequences", "ngram", "min_tokens", "thinking", "normalized", "spared", "spared_dry"]
+EVERY_KIND = [*CUTS, *PENALTIES, "bias", "allowed", "dry", *RARE_CUTS, *CONTROLS]
+
+
+def random_chain(rng, size, rows=None, kinds=None, text=(0, 1, 2)):
+    """One to five stages in any order. With `rows`, settings differ from row to row.
+
+    `kinds` has to ask for the `CONTROLS`. Their ids come from `text`, so that they act on a history
+    like it, of which up to a dozen tokens were generated.
+    """
 
     def pick(*values):
         if rows and rng.random() < 0.7:
@@ -95,6 +106,30 @@ def random_chain(rng, size, rows=None, kinds=None):
     def window():
         return pick(None, None, 0, 1, 10)
 
+    def phrase(most):
+        length = rng.integers(1, most + 1)
+        start = rng.integers(len(text))
+        return [int(token) for token in text[start : start + length]]
+
+    def thinking():
+        start, end = phrase(2), phrase(2) + ids(2) * int(rng.integers(2))
+        return ts.ThinkingBudget(pick(0, 1, 3, 8), start=start, end=end + [0] * (start == end))
+
+    def spared():
+        stage = [ts.RepetitionPenalty, ts.PresencePenalty, ts.FrequencyPenalty][rng.integers(3)]
+        return stage(pick(0.7, 1.2, 9), window(), penalize_prompt=False)
+
+    controls = {
+        "sequences": lambda: ts.BannedSequences([phrase(4) for _ in range(rng.integers(1, 30))]),
+        "ngram": lambda: ts.NoRepeatNGram(pick(0, 1, 2, 2, 3, 5), pick(None, None, 3, 10)),
+        "min_tokens": lambda: ts.MinTokens(pick(0, 3, 8, 100), phrase(6)),
+        "thinking": thinking,
+        "normalized": lambda: ts.RepetitionPenalty(
+            pick(1, 0.7, 1.2, 3), window(), penalize_prompt=bool(rng.integers(2)), normalized=True
+        ),
+        "spared": spared,
+        "spared_dry": lambda: ts.DRY(pick(0.8, 3), 1.75, pick(1, 2), penalize_prompt=False),
+    }
     makers = {
         "temperature": lambda: ts.Temperature(pick(0.6, 0.05, 1, 1.4, 3, 40, 0.8, 2, None, 0)),
         "top_k": lambda: ts.TopK(pick(0, 1, 3, 20, 50, 300, 1000, size // 2), **ties()),
@@ -119,8 +154,9 @@ def random_chain(rng, size, rows=None, kinds=None):
             pick(0, 0.5, 1, 1), pick(1e-4, 0.01, 0.1), **fewest(), **ties(), special_tokens=ids(3)
         ),
     }
-    chain = [makers[kind]() for kind in rng.choice(kinds or list(makers), rng.integers(1, 6))]
-    if kinds is None and rng.random() < 0.2:
+    chosen = rng.choice(kinds or list(makers), rng.integers(1, 6))
+    chain = [(makers | controls)[kind]() for kind in chosen]
+    if kinds in (None, EVERY_KIND) and rng.random() < 0.2:
         mirostat = ts.Mirostat(pick(1, 3, 8), pick(0.1, 1))
         chain.append(mirostat if rng.random() < 0.5 else ts.AdaptiveP(pick(0.1, 0.6), pick(0, 0.9)))
     return chain

@@ -70,6 +70,8 @@ class Subject:
         context = f"{self.name}: {stages} on {scores.dtype} {scores.shape}"
         before = _digest(scores)
         everything = Want(True, max(want.top for want in wants), True, True)
+        everything.surprise = any(want.surprise for want in wants)
+        everything.spread = any(want.spread for want in wants)
         expected = _expected(plan, scores, before, inputs, everything, draws)
         if self.slow and wants is WANTS:
             wants = TOKEN_ONLY, everything

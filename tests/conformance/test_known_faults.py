@@ -147,3 +147,10 @@ def test_a_penalty_on_rank_3_hits_the_last_axis(any_backend):
     scores = row(4, 2, 1)[None, None]
     outcome = any_backend.run([ts.RepetitionPenalty(2)], scores, Want(scores=True), tokens=[0])
     assert outcome.scores.tolist() == [[[2, 2, 1]]]
+
+
+def test_a_floor_among_weightless_tokens_keeps_the_nearest(any_backend):
+    """The temperature comes last, and gives weight to tokens that had none when they were cut."""
+    settings = {"typical_p": 0.7, "min_tokens_to_keep": 2, "temperature": 30}
+    stages = ts.Sampler(order="llama.cpp", **settings).stages
+    assert any_backend.kept(stages, row(-90, -80, -30, 0)) == [2, 3]
