@@ -149,6 +149,7 @@ def test_null_is_as_absent(client, kind):
         ({"bad_words": ["aa", "ab"]}, "acacacac"),
         ({"no_repeat_ngram_size": 2, "max_tokens": 6}, "aabaca"),
         ({"echo": True, "max_tokens": 2}, "xaa"),
+        ({"echo": True, "logit_bias": {" ": 99}, "max_tokens": 2}, "x  "),
         ({"frequency_penalty": 0.3, "stop": "ab", "include_stop_str_in_output": True}, "aaaab"),
         ({"frequency_penalty": 0.3, "stop": "ab"}, "aaa"),
         ({"frequency_penalty": 0.3, "stop": "ac", "stop_token_ids": [B]}, "aaaa"),
@@ -265,7 +266,7 @@ REFUSED = [
     {"top_logprobs": 21},
     {"logprobs": 21},
     {"logprobs_mode": "raw_logits"},
-    {"echo": True, "logprobs": 0},
+    {"echo": True, "logprobs": 0, "max_tokens": 0},
     {"tool_choice": "required"},
     {"stream": "yes"},
     {"stop": [1]},
@@ -289,6 +290,11 @@ def test_a_400_names_the_field(client, fields):
     error = client.refusal(fields)
     assert error.param == next(iter(fields))
     assert error.message.startswith(f"{error.param} ")
+
+
+def test_half_a_surrogate_pair_in_a_message_is_named(client):
+    messages = [{"role": "user", "content": "\ud800"}]
+    assert "surrogates not allowed" in client.refusal({"messages": messages}).message
 
 
 @LOOPS

@@ -77,7 +77,7 @@ def test_the_client_parses_a_pydantic_model(client):
 
 def test_patterns_and_choices(client):
     fields = {"temperature": 1, "seed": 2}
-    assert re.fullmatch(r"[0-9]{3} ", client.text(guided_regex=r"[0-9]{3} ", **fields))
+    assert re.fullmatch(r" [0-9]{3} ", client.text(guided_regex=r" [0-9]{3} ", **fields))
     assert client.text(structured_outputs={"choice": ["yes", "no"]}, **fields) in ("yes", "no")
     assert client.text(guided_choice=["a"], min_tokens=3, **fields) == "a"
     cut = client.complete(guided_regex="a{9}", max_tokens=3).choices[0]

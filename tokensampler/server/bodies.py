@@ -178,13 +178,13 @@ class CompletionBody(Body):
     tool_choice: Literal["none", "auto"] | None = field("left out of a completion")
 
     def check(self) -> None:
+        if self.echo and self.alternatives is not None:
+            raise self.error("echo", "is not supported with logprobs, as prompts are not scored")
         super().check()
         if len(self.prompts) * (self.n or 1) > MOST_CHOICES:
             raise self.error("n", f"times the number of prompts must be at most {MOST_CHOICES:,}")
         if sum(map(len, self.prompts)) > MOST_PROMPT:
             raise self.error("prompt", f"must hold at most {MOST_PROMPT:,} characters or ids")
-        if self.echo and self.alternatives is not None:
-            raise self.error("echo", "is not supported with logprobs, as prompts are not scored")
 
     @property
     def prompts(self) -> list[str | list[int]]:

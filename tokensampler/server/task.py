@@ -1,6 +1,7 @@
 """A request at work on the loaded model: its prompts, its choices and the events it sends."""
 
 import collections
+import json
 import sys
 from collections.abc import Callable
 
@@ -89,6 +90,8 @@ class Task:
 
 def _chat(body: ChatBody, model: Loaded) -> stock.Prompt:
     with body.blaming("messages", (Exception,)):  # a chat template can raise anything
+        # A tokenizer's own error for half a surrogate pair does not name the cause.
+        json.dumps([body.messages, body.tools], ensure_ascii=False).encode()
         prompt = stock.chat_prompt(
             model.provider, body.messages, body.tools, body.role_mapping, body.chat_template_kwargs
         )

@@ -73,6 +73,11 @@ class Text:
         self._rules, self._index = rules, index
         self._keeps_stop = bool(rules.body.include_stop_str_in_output)
         self._detokenizer = rules.tokenizer.detokenizer
+        if rules.constrained or echo:  # a detokenizer drops a space only at the start of its text
+            for token in rules.tokenizer.encode("a", add_special_tokens=False):
+                self._detokenizer.add_token(token)
+            self._detokenizer.finalize()
+            self._detokenizer.offset = len(self._detokenizer.text)
         self._stop_ids = rules.stop_ids.matcher()
         self._stop_state = rules.stop_texts.make_state()
         is_opening = rules.constrained and prompt.state != "reasoning"
