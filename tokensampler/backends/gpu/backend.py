@@ -24,6 +24,7 @@ from tokensampler.plan import Outcome, Plan, Want
 _SERVED = {"mass", "top", "weights", "scores", "logprob"}
 _UNSERVED = [field.name for field in dataclasses.fields(Want) if field.name not in _SERVED]
 _TOKEN_ONLY = Want()
+_SCORES_ONLY = Want(scores=True)
 _DRAWN = ("tokens", "statuses")
 _KEPT = ("kept", "statuses")
 
@@ -72,7 +73,7 @@ class GpuBackend(abc.ABC):
         if lacking := lack(plans, request, want):
             return f"the {self.title} kernels lack {lacking}"
         program = _program(plans, request)
-        results = _KEPT if want == Want(scores=True) else _results(program, want)
+        results = _KEPT if want == _SCORES_ONLY else _results(program, want)
         layout = program.layout(request.mask is not None, results)
         format = sequence.format_of(request.scores)
         features = _features(layout, format)

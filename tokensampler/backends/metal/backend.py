@@ -63,8 +63,8 @@ class Metal(GpuBackend):
 
 
 def _refuse_under_a_transform(request: Request, what: str) -> None:
-    inputs = request.scores, request.tokens, request.mask
-    if any(LAUNCHER.holds(x) and is_placeholder(x) for x in inputs):
+    inputs = [x for x in (request.scores, request.tokens, request.mask) if LAUNCHER.holds(x)]
+    if inputs and is_traced(*inputs) and any(map(is_placeholder, inputs)):
         raise ValueError(f"mx.compile and mx.vmap would freeze {what}")
 
 
