@@ -10,6 +10,7 @@ import functools
 import os
 import platform
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -91,7 +92,7 @@ def emulated_device(mode="plain", *, seed=0, rewrite=None):
 
 @contextlib.contextmanager
 def emulated_cuda(mode="plain", *, seed=0, rewrite=None):
-    """The same for CUDA, in this thread. Whatever goes wrong is a RuntimeError at the launch."""
+    """The same for CUDA. Whatever goes wrong is a RuntimeError at the launch."""
     device = _device("torch", mode, seed, rewrite)
     import torch
 
@@ -105,7 +106,12 @@ def emulated_cuda(mode="plain", *, seed=0, rewrite=None):
         stand_in.argument_sizes = list(map(ctypes.sizeof, arguments[-1]))
         launch(*arguments)
 
+    def run(thread, run=threading.Thread.run):
+        with runtime:  # torch keeps its modes for each thread
+            run(thread)
+
     with (
+        mock.patch.object(threading.Thread, "run", run),
         mock.patch.multiple(torch.cuda, **runtime.functions),
         mock.patch.multiple(compiler, nvrtc=lambda: None, build=stand_in.build),
         mock.patch.multiple(driver, library=lambda: stand_in.library, launch=launch),
