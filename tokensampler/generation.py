@@ -16,11 +16,13 @@ from tokensampler.arrays import (
 )
 from tokensampler.backends.request import one_key
 from tokensampler.engine import drafts
+from tokensampler.engine.choice import stays_on_cpu
 from tokensampler.engine.engine import Engine, new_request
 from tokensampler.engine.explain import explain
+from tokensampler.engine.handles import eagerly, is_compiling
 from tokensampler.engine.masks import masks_for_rows, under_grammar
 from tokensampler.engine.rows import Row, run_rows
-from tokensampler.engine.text import Text
+from tokensampler.engine.text import LazyIds, Text
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
@@ -98,6 +100,8 @@ class Generation:
         Args:
             mask: an int32 grammar bitmask [ceil(V / 32)].
         """
+        if type(scores) is not np.ndarray and is_compiling():
+            return eagerly(self.step, scores, mask=mask)
         outcome = self._run(scores, mask, None)
         self._keep(outcome.token, 0, outcome.state)
         return outcome.token if type(scores) is np.ndarray else tokens_like(outcome.token, scores)
@@ -112,6 +116,9 @@ class Generation:
         model_logprob: bool = False,
     ) -> Draw[ArrayT]:
         """The same step as `step`, with what `Sampler.draw` can report about it."""
+        if type(scores) is not np.ndarray and is_compiling():
+            reports = {"logprobs": logprobs, "probs": probs, "model_logprob": model_logprob}
+            return eagerly(self.draw, scores, mask=mask, **reports)
         outcome = self._run(scores, mask, want_for(logprobs, probs, scores))
         draw = make_draw(outcome, scores, logprobs)
         if model_logprob:
@@ -171,11 +178,18 @@ class Generation:
 
     def append(self, ids: int | Ids) -> None:
         """Take these ids as the next tokens. A stage's memory stays as it is."""
+        if ids is None:
+            raise TypeError("ids must be a token id or a sequence of them, but is None")
         framework, array = find_framework(ids), _as_array(ids)
-        if framework and framework.is_lazy(ids) and not self._matcher and _are_few_ids(array):
-            count = math.prod(array.shape)
+        is_lazy = (
+            framework
+            and framework.is_lazy(ids)
+            and not stays_on_cpu(self._engine.backend, framework)
+        )
+        if is_lazy and not self._matcher and _are_few_ids(array):
+            count, lazy = math.prod(array.shape), LazyIds(ids)
             for place in range(count):
-                self._text.append_lazy(ids, place)
+                self._text.append_lazy(lazy, place)
         else:
             known = prompt_ids([array.item()] if array.shape == () else ids, "ids") or ()
             if self._matcher:
@@ -277,7 +291,8 @@ class Generation:
         elif type(tokens) is np.ndarray:
             token = tokens.item(place)
         else:  # a grammar has to wait for a lazy token
-            token = to_numpy(tokens).item(place) if self._matcher else None
+            tokens = tokens if type(tokens) is LazyIds else LazyIds(tokens)
+            token = tokens.item(place) if self._matcher else None
         text = self._text
         if token is None:
             text.append_lazy(tokens, place)
@@ -318,6 +333,8 @@ def step(
     Args:
         mask: an int32 bitmask for all rows or for each, or a list that holds one or None for each.
     """
+    if is_compiling():
+        return eagerly(step, generations, scores, mask=mask)
     is_list = type(generations) is list or isinstance(generations, Sequence)
     if not is_list or set(map(type, generations)) - {Generation}:
         raise TypeError(
@@ -334,11 +351,12 @@ def step(
         )
     if not generations:
         return tokens_like(np.empty(0, np.int64), scores)
-    masks = masks_for_rows(mask, len(generations))
+    masks = masks_for_rows(mask, len(generations), generations[0]._engine.backend == "cuda")
     rows = [each._row(scores, masks[i], i) for i, each in enumerate(generations)]
     outcome = run_rows(rows, scores, framework)
+    tokens = outcome.token if type(outcome.token) is np.ndarray else LazyIds(outcome.token)
     for place, generation in enumerate(generations):
-        generation._keep(outcome.token, place, outcome.state)
+        generation._keep(tokens, place, outcome.state)
     return tokens_like(outcome.token, scores)
 
 

@@ -52,7 +52,7 @@ class Sampler:
         seed: an integer below 2^64, or one for each row. With None, each call takes a seed from
             the global generator of the scores' framework.
         vocab_size: ids from here on are padding, and are masked.
-        backend: "auto", "cpu", "metal" or "reference". All give the same tokens.
+        backend: "auto", "cpu", "metal", "cuda" or "reference". All give the same tokens.
         on_invalid: "warn" (once), "raise" or "ignore" rows with NaN, +inf or nothing to draw.
     """
 

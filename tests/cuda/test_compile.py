@@ -103,9 +103,12 @@ def test_errors_come_when_the_graph_runs():
         lambda sampler, generation, scores: sampler(scores, tokens=[1, 2]),
         lambda sampler, generation, scores: sampler.draw(scores, seed=[1, 2, 3]).token,
         lambda sampler, generation, scores: torch.from_numpy(sampler.probs(scores)),
+        lambda sampler, generation, scores: generation.step(scores[0]),
+        lambda sampler, generation, scores: generation.draw(scores[0], logprobs=2).top_tokens,
+        lambda sampler, generation, scores: ts.step([generation], scores[:1]),
         lambda sampler, generation, scores: ts.Sampler(top_p=0.5, seed=1)(scores),
     ],
-    ids=["list", "seeds", "probs", "a new sampler"],
+    ids=["list", "seeds", "probs", "step", "draw", "ts.step", "a new sampler"],
 )
 @pytest.mark.parametrize("last", [ts.TopK(9), ts.Mirostat()], ids=repr)
 def test_other_calls_work_between_graphs(call, last):

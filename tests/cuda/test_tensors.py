@@ -10,6 +10,7 @@ import pytest
 import tokensampler as ts
 from tests.conformance.subjects import to_gpu
 from tests.emulator import REQUIRE_CUDA, cuda_device
+from tokensampler.backends import CUDA
 
 torch = pytest.importorskip("torch")
 
@@ -147,6 +148,21 @@ class TestOnCuda:
                     assert token.device == scores.device
                     assert token.tolist() == right(SCORES).tolist()
 
+    @pytest.mark.usefixtures("unchecked")
+    def test_the_self_check_runs_on_the_scores_device(self, monkeypatch):
+        index, used, device = torch.cuda.device_count() - 1, set(), CUDA._device
+        monkeypatch.setattr(CUDA, "_device", lambda index: used.add(index) or device(index))
+        ts.Sampler(temperature=0, backend="cuda")(torch.zeros(9, device=f"cuda:{index}"))
+        assert used == {index}
+
+    def test_a_step_leaves_its_masks_on_the_gpu(self):
+        sampler = ts.Sampler(seed=1, backend="cuda")
+        scores, masks = on_gpu(SCORES[:, 0]), on_gpu(MASK)
+        first = ts.step([sampler.start(), sampler.start()], scores, mask=masks)
+        with no_synchronisation():
+            again = ts.step([sampler.start(), sampler.start()], scores, mask=masks)
+        assert again.tolist() == first.tolist()
+
     def test_a_bad_row_warns_in_a_later_call(self):
         sampler, bad = ts.Sampler(backend="cuda"), on_gpu(np.float32([[0, 1], [np.nan, 1]]))
         sampler(bad)
@@ -179,7 +195,7 @@ class TestOnCuda:
     @pytest.mark.parametrize(
         ("options", "complaint"),
         [
-            ({"seed": 1}, "freeze a seeded sampler's count"),
+            ({"seed": 1}, "freeze a sampler's count"),
             ({}, "freeze a fresh seed"),
             ({"temperature": 0, "on_invalid": "raise"}, "on_invalid"),
             ({"temperature": 0, "logit_bias": {1: 1}}, "once before the capture"),

@@ -29,13 +29,13 @@ class Runtime(TorchFunctionMode):
         super().__init__()
         self._storages = weakref.WeakValueDictionary()
         self._streams = {i: self.Stream(i, cuda_stream=0) for i in range(2)}
-        self._graph = None
+        self._graph, self._current = None, 0
         self._sync_is_an_error = False
-        methods = "current_stream stream Stream graph CUDAGraph set_sync_debug_mode"
+        methods = "device current_stream stream Stream graph CUDAGraph set_sync_debug_mode"
         self.functions = {
             "is_available": lambda: True,
             "device_count": lambda: 2,
-            "current_device": lambda: 0,
+            "current_device": lambda: self._current,
             "get_device_capability": lambda device=None: (9, 0),
             "get_device_name": lambda device=None: "an emulated GPU",
             "is_current_stream_capturing": lambda: self._graph is not None,
@@ -58,6 +58,14 @@ class Runtime(TorchFunctionMode):
             yield
         finally:
             self._streams[stream.index] = before
+
+    @contextlib.contextmanager
+    def device(self, index):
+        before, self._current = self._current, index
+        try:
+            yield
+        finally:
+            self._current = before
 
     def CUDAGraph(self):
         work = []

@@ -108,3 +108,13 @@ def test_the_kernels_table_of_operations_agrees_with_the_main_one():
         "MIN_TOKENS",
         "THINKING_BUDGET",
     }
+
+
+def test_a_lack_of_memory_is_not_held_against_the_kernels():
+    def check():
+        raise MemoryError
+
+    checks, features = backends.CUDA.selfcheck, frozenset(["a kernel"])
+    with pytest.raises(MemoryError):
+        checks.failure(features, check)
+    assert checks.failure(features, lambda: None) is None

@@ -91,3 +91,25 @@ def test_each_row_has_its_own_policy_for_bad_scores(gpu):
         steps(["warn", "warn"], 1)
     with pytest.raises(ts.InvalidScoresError, match="row 1"):
         steps(["warn", "raise"], 1)
+
+
+def test_a_generation_keeps_its_own_copy_of_lazy_ids(gpu):
+    generation = ts.Sampler(temperature=0, backend=gpu.name).start()
+    scores, given = to_gpu(gpu.name, SCORES[0, :1]), to_gpu(gpu.name, np.array([9]))
+    generation.append(given)
+    for ids in given, generation.step(scores), ts.step([generation], scores):
+        ids[0] = 7
+    assert generation.tokens == [9, PROMPT[0], PROMPT[0]]
+
+
+def test_a_minimum_of_no_tokens_can_be_called_again(gpu):
+    sampler = ts.Sampler(stages=[ts.MinTokens(0, [3]), ts.Temperature(0)], backend=gpu.name)
+    assert [sampler(to_gpu(gpu.name, SCORES[0, 0])).item() for _ in range(3)] == PROMPT[:1] * 3
+
+
+def test_what_is_no_id_or_no_mask_is_refused():
+    generation = ts.Sampler().start()
+    with pytest.raises(TypeError, match="ids must be"):
+        generation.append(None)
+    with pytest.raises(TypeError, match="mask must be an int32 array"):
+        ts.step([generation], SCORES[0, :1], mask=[[-1, -1]])

@@ -191,3 +191,26 @@ def test_an_mlx_lm_generation(monkeypatch, with_history):
     ts.Sampler(repetition_penalty=2).backend_for(mx.zeros(9))  # the self-check uses the CPU
     monkeypatch.setattr(Request, "to_batch", lambda *_: pytest.fail("a readback"))
     assert generate("auto") == right and len(set(right)) > 6
+
+
+def test_an_unseeded_chain_with_a_hook_compiles():
+    def tokens(function):
+        mx.random.seed(3)
+        return [function(mx.array(SCORES)).tolist() for _ in range(2)]
+
+    stages, state = CHAINS["hook"], mx.random.state
+    sampler, greedy = ts.Sampler(stages=stages), ts.Sampler(stages=[*stages, ts.Temperature(0)])
+    compiled = mx.compile(lambda scores: sampler(scores), inputs=state, outputs=state)
+    assert tokens(compiled) == tokens(ts.Sampler(stages=stages, backend="cpu"))
+    assert tokens(mx.compile(lambda scores: greedy(scores)))[0] == SCORES.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [[ts.PresencePenalty(1, penalize_prompt=False)], [ts.XTC(0.5), lambda tokens, scores: scores]],
+    ids=["a count of generated tokens", "a coin before a hook"],
+)
+def test_a_greedy_call_can_have_something_to_freeze(stages):
+    sampler = ts.Sampler(stages=[*stages, ts.Temperature(0)])
+    with pytest.raises(ValueError, match="freeze"):
+        mx.compile(lambda scores: sampler(scores, tokens=[1]))(mx.array(SCORES))

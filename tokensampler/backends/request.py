@@ -27,11 +27,12 @@ class Request:
     generated: Any = None  # a count of the tokens after the prompt, kept in Python; None: position
     given: Any = None  # as in `Batch`
     host: NDArray[Any] | None = None  # the scores, if they have been read
+    unseeded: bool = False  # the caller gave no seed, and the engine has put one in
 
     @property
     def counted(self) -> bool:
         """Whether the position comes from a counter, which mx.compile would freeze."""
-        return self.generated is not None and self.seed is not None
+        return self.generated is not None and self.seed is not None and not self.unseeded
 
     def to_batch(self, plan: Plan) -> Batch:
         scores = self.framework.read(self.scores) if self.host is None else self.host

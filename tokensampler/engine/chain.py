@@ -64,7 +64,7 @@ class Chain:
                 "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
             )
         if self.hooks and self.has_coins and request.seed is None:
-            request = dataclasses.replace(request, seed=request.framework.fresh_seed())
+            request = _with_one_seed(request)
         faults = None
         for plan, hook in zip(self.plans, self.hooks, strict=False):
             if plan.steps or request.mask is not None:
@@ -87,10 +87,21 @@ class Chain:
         return next((choice for choice in earlier if choice.name == "cpu" != last.name), last)
 
 
+def _with_one_seed(request: Request) -> Request:
+    """The coins before and after a hook share the draw's seed."""
+    has_values = getattr(request.framework, "has_values", None)
+    if has_values and not has_values(request.scores):
+        raise ValueError(
+            "mx.compile, mx.vmap or a CUDA graph would freeze the seed of an XTC beside a hook: "
+            "use sampler.draw(scores, seed=...) with an array as seed"
+        )
+    return dataclasses.replace(request, seed=request.framework.fresh_seed(), unseeded=True)
+
+
 def _scores_after(backend: str, plan: Plan, request: Request) -> tuple[Array, Any]:
     """What a hook sees after a plan: tempered float32 scores, -inf where cut. Also the status."""
     if request.seed is None:  # nothing is drawn here, so leave the global generator alone
-        request = dataclasses.replace(request, seed=0)
+        request = dataclasses.replace(request, seed=0, unseeded=True)
     runner, request = _choose(backend, plan, request, _SCORES)
     return runner.scores_after(plan, request)
 

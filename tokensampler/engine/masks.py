@@ -9,14 +9,16 @@ from tokensampler.engine.invalid import failure
 from tokensampler.typing import Matcher
 
 
-def masks_for_rows(mask: Array, rows: int) -> Sequence[Array]:
+def masks_for_rows(mask: Array, rows: int, for_cuda: bool = False) -> Sequence[Array]:
     """None, or a one-dimensional bitmask, for each row."""
     if mask is None:
         return [None] * rows
+    if isinstance(mask, int):
+        raise TypeError("mask must be an int32 array, or a list of them, but holds Python integers")
     if isinstance(mask, list | tuple):
-        masks = [None if own is None else masks_for_rows(own, 1)[0] for own in mask]
+        masks = [None if own is None else masks_for_rows(own, 1, for_cuda)[0] for own in mask]
     else:
-        if stays_on_cpu("auto", framework_of(mask, "mask")):
+        if stays_on_cpu("cuda" if for_cuda else "auto", framework_of(mask, "mask")):
             mask = bitmask(mask)
         if len(mask.shape) not in (1, 2):
             raise ValueError(f"mask must be [words] or [rows, words], but is {tuple(mask.shape)}")

@@ -1,6 +1,10 @@
 """The token ids of one request, of which the newest may not have been computed yet."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tokensampler import _core
 from tokensampler.arrays import Array, Framework, to_numpy
@@ -9,20 +13,35 @@ from tokensampler.arrays import Array, Framework, to_numpy
 _MOST_PENDING = 128
 
 
+class LazyIds:
+    """A copy of ids on a device, since the caller may write to the array. Rows can share it."""
+
+    __slots__ = ("_on_host", "array")
+
+    def __init__(self, ids: Array) -> None:
+        self.array = ids.clone() if hasattr(ids, "clone") else copy.copy(ids)
+        self._on_host: NDArray[Any] | None = None
+
+    def item(self, place: int) -> int:
+        if self._on_host is None:
+            self._on_host = to_numpy(self.array)
+        return int(self._on_host.item(place))
+
+
 class Text:
     """The ids on the host are in a native history. After them come those that are still lazy."""
 
     def __init__(self, ids: Sequence[int]) -> None:
         self.known = _core.History()
         self.known.extend(ids)
-        self.pending: list[tuple[Array, int]] = []  # an array, and the id's place in it
+        self.pending: list[tuple[LazyIds, int]] = []  # an array, and the id's place in it
         self._on_device: Array = None  # some of the first ids, as `on_device` last gave them
 
     def copy_from(self, other: "Text") -> None:
         self.known.extend(other.known.array().tolist())
         self.pending, self._on_device = other.pending.copy(), other._on_device
 
-    def append_lazy(self, ids: Array, place: int) -> None:
+    def append_lazy(self, ids: LazyIds, place: int) -> None:
         self.pending.append((ids, place))
         if len(self.pending) > _MOST_PENDING:
             self._read(_MOST_PENDING // 2)
@@ -45,10 +64,11 @@ class Text:
         have, known = sum(map(len, parts)), len(self.known)
         if have < known or not parts:
             parts.append(framework.from_numpy(self.known.array(have), like))
-        parts += [ids.reshape(-1)[i : i + 1] for ids, i in self.pending[max(have - known, 0) :]]
+        new = self.pending[max(have - known, 0) :]
+        parts += [ids.array.reshape(-1)[i : i + 1] for ids, i in new]
         self._on_device = framework.join(parts)
         return self._on_device
 
     def _read(self, count: int) -> None:
-        self.known.extend([to_numpy(ids).item(place) for ids, place in self.pending[:count]])
+        self.known.extend([ids.item(place) for ids, place in self.pending[:count]])
         del self.pending[:count]

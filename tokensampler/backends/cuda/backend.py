@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from contextlib import AbstractContextManager
 
 from tokensampler.arrays import Array
 from tokensampler.backends.cuda import compiler
@@ -45,16 +46,18 @@ class Cuda(GpuBackend):
     def why_not_by_default(self) -> str | None:
         return "the CUDA kernels run only with backend='cuda'"
 
-    def launcher_for(self, scores: Array) -> Launcher:
+    def device_of(self, scores: Array) -> int:
         is_there = isinstance(scores, torch().Tensor) and scores.is_cuda
-        index = scores.device.index if is_there else torch().cuda.current_device()
-        return CudaLauncher(self._device(index))
+        return int(scores.device.index if is_there else torch().cuda.current_device())
 
-    def seeded(self, request: Request, is_random: bool) -> Request:
+    def launcher_for(self, scores: Array) -> Launcher:
+        return CudaLauncher(self._device(self.device_of(scores)))
+
+    def seeded(self, request: Request, is_random: bool, counts: bool) -> Request:
         """A CUDA graph would repeat what Python supplied while it was captured."""
-        would_freeze = request.counted or (request.seed is None and is_random)
+        would_freeze = counts or (request.seed is None and is_random)
         if would_freeze and torch().cuda.is_current_stream_capturing():
-            what = "a seeded sampler's count of its calls" if request.counted else "a fresh seed"
+            what = "a sampler's count of its calls" if counts else "a fresh seed"
             raise ValueError(
                 f"a CUDA graph would freeze {what}: use sampler.draw(scores, seed=..., "
                 "position=...) with a CUDA tensor as position"
@@ -63,12 +66,14 @@ class Cuda(GpuBackend):
             return dataclasses.replace(request, seed=request.framework.fresh_seed())
         return request
 
-    def before_self_check(self) -> None:
+    def checking(self, scores: Array) -> AbstractContextManager[object]:
         if torch().cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "the first call compiles and checks the CUDA kernels, which cannot be done while "
                 "a CUDA graph is captured: make the same call once before the capture"
             )
+        context: AbstractContextManager[object] = torch().cuda.device(self.device_of(scores))
+        return context
 
 
 CUDA = Cuda()

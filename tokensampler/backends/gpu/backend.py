@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -53,11 +54,16 @@ class GpuBackend(abc.ABC):
     def launcher_for(self, scores: Array) -> Launcher: ...
 
     @abc.abstractmethod
-    def seeded(self, request: Request, is_random: bool) -> Request:
+    def seeded(self, request: Request, is_random: bool, counts: bool) -> Request:
         """The request with a seed. Raises if a graph that is being recorded would freeze it."""
 
-    def before_self_check(self) -> None:  # noqa: B027
-        """Raise if results cannot be read back now."""
+    def device_of(self, scores: Array) -> int:
+        """The number of the GPU that would draw from these scores."""
+        return 0
+
+    def checking(self, scores: Array) -> AbstractContextManager[object]:
+        """The context in which the self-check runs where these scores are. It may raise."""
+        return nullcontext()
 
     def replay(self, plans: tuple[Plan, ...], asked: bool) -> Replay | None:
         return None
@@ -76,10 +82,10 @@ class GpuBackend(abc.ABC):
         results = _KEPT if want == _SCORES_ONLY else _results(program, want)
         layout = program.layout(request.mask is not None, results)
         format = sequence.format_of(request.scores)
-        features = _features(layout, format)
-        if not self.selfcheck.has_seen(features):
-            self.before_self_check()
-        if failure := self.selfcheck.failure(features, parity.compare, self, layout, format):
+        features = _features(layout, format, self.device_of(request.scores))
+        with nullcontext() if self.selfcheck.has_seen(features) else self.checking(request.scores):
+            failure = self.selfcheck.failure(features, parity.compare, self, layout, format)
+        if failure:
             self.selfcheck.give_up(failure, asked)
         return failure
 
@@ -87,7 +93,7 @@ class GpuBackend(abc.ABC):
         if not math.prod(request.scores.shape):
             return cpu.run(plan, request.to_batch(plan), want)
         program = _program([plan], request)
-        request = self.seeded(request, program.is_random)
+        request = self.seeded(request, program.is_random, _counts(program, request))
         call = Call(self.launcher_for(request.scores), program, request)
         outcome = _outcome(call, plan, request, want)
         if want.top:  # no kernel lists the best tokens
@@ -97,7 +103,7 @@ class GpuBackend(abc.ABC):
 
     def run_rows(self, plans: Sequence[Plan], request: Request, want: Want) -> Outcome:
         program = _program(plans, request)
-        request = self.seeded(request, program.is_random)
+        request = self.seeded(request, program.is_random, _counts(program, request))
         call = Call(self.launcher_for(request.scores), program, request, by_row=True)
         return _outcome(call, plans[0], request, want)
 
@@ -106,7 +112,7 @@ class GpuBackend(abc.ABC):
             status = np.zeros(request.scores.shape[:-1], np.uint8)
             return request.framework.float32_copy(request.scores), status
         program = _program([plan], request)
-        request = self.seeded(request, program.has_coins)
+        request = self.seeded(request, program.has_coins, _counts(program, request))
         call = Call(self.launcher_for(request.scores), program, request)
         found = call.run(_KEPT, tempered=True)
         scores, status = call.like_scores(found["kept"]), found["statuses"].reshape(call.rows)
@@ -123,13 +129,18 @@ def lack(plans: Sequence[Plan], request: Request, want: Want) -> str | None:
     return _program(plans, request).lacking or next(unserved, given)
 
 
+def _counts(program: Program, request: Request) -> bool:
+    """Whether the result depends on a count of calls that is kept in Python."""
+    return request.counted or (program.spares_prompt and request.generated is not None)
+
+
 def _program(plans: Sequence[Plan], request: Request) -> Program:
     return program_for(plans, request.position if request.generated is None else request.generated)
 
 
 @functools.lru_cache(maxsize=1024)
-def _features(layout: Layout, format: str) -> frozenset[Hashable]:
-    return frozenset(sequence.features(layout, format))
+def _features(layout: Layout, format: str, device: int) -> frozenset[Hashable]:
+    return frozenset((device, feature) for feature in sequence.features(layout, format))
 
 
 def _earlier_statuses(program: Program) -> list[str]:

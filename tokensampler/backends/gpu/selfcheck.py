@@ -15,6 +15,8 @@ def attempt(check: Check, *arguments: object) -> str | None:
     try:
         return check(*arguments)
     except Exception as error:  # whatever it is, these kernels cannot be used
+        if "MemoryError" in type(error).__name__:  # Python's or torch's; it may pass
+            raise
         return f"{type(error).__name__}: {error}"
 
 

@@ -39,12 +39,12 @@ class Metal(GpuBackend):
     def replay(self, plans: tuple[Plan, ...], asked: bool) -> Replay:
         return Replay(self, plans, asked)
 
-    def seeded(self, request: Request, is_random: bool) -> Request:
+    def seeded(self, request: Request, is_random: bool, counts: bool) -> Request:
         """A transformed function is traced once, so it would repeat what Python supplied then."""
-        if request.counted:
+        if counts:
             _refuse_under_a_transform(
                 request,
-                "a seeded sampler's count of its calls: use sampler.draw(scores, position=...) "
+                "a sampler's count of its calls: use sampler.draw(scores, position=...) "
                 "with an MLX array as position",
             )
         if request.seed is not None:

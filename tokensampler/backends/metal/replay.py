@@ -98,7 +98,9 @@ class Replay:
         if dtype_name(scores) not in FORMATS or program.shape not in ((), shape[:-1]):
             return None
         request = Request(scores, framework_of(scores))
-        if program.window or self._gpu.declines(self._plans, request, Want(), self._asked):
+        if program.lacking or program.window:
+            return None
+        if self._gpu.declines(self._plans, request, Want(), self._asked):
             return None
         layout = program.layout(False, ("tokens", "statuses"))
         programs = [LAUNCHER.constant(table) for table in program.tables(layout, 0, False)]
