@@ -8,6 +8,7 @@ import numpy as np
 
 from tokensampler.arrays import (
     Array,
+    adopted,
     check_shape,
     find_framework,
     framework_of,
@@ -100,8 +101,10 @@ class Generation:
         Args:
             mask: an int32 grammar bitmask [ceil(V / 32)].
         """
-        if type(scores) is not np.ndarray and is_compiling():
-            return eagerly(self.step, scores, mask=mask)
+        if type(scores) is not np.ndarray:
+            if is_compiling():
+                return eagerly(self.step, scores, mask=mask)
+            scores = adopted(scores)
         outcome = self._run(scores, mask, None)
         self._keep(outcome.token, 0, outcome.state)
         return outcome.token if type(scores) is np.ndarray else tokens_like(outcome.token, scores)
@@ -119,6 +122,7 @@ class Generation:
         if type(scores) is not np.ndarray and is_compiling():
             reports = {"logprobs": logprobs, "probs": probs, "model_logprob": model_logprob}
             return eagerly(self.draw, scores, mask=mask, **reports)
+        scores = adopted(scores)
         outcome = self._run(scores, mask, want_for(logprobs, probs, scores))
         draw = make_draw(outcome, scores, logprobs)
         if model_logprob:
@@ -135,6 +139,7 @@ class Generation:
         top: int = 8,
     ) -> Explanation:
         """The same step as `step`, with what each stage did. See `Sampler.explain`."""
+        scores = adopted(scores)
         _check_one_row(scores)
         _, *inputs = self._row(scores, mask)
         explanation = explain(self._engine, new_request(scores, *inputs), 0, tokenizer, top)
@@ -342,6 +347,7 @@ def step(
         )
     if len(set(generations)) < len(generations):
         raise ValueError("generations must hold each generation once: fork() makes another")
+    scores = adopted(scores)
     framework, shape = framework_of(scores), scores.shape
     if len(shape) != 2 or shape[0] != len(generations) or not 0 < shape[1] < VOCABULARY_LIMIT:
         check_shape(shape)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
-from tokensampler.arrays import Array, dtype_name, tokens_like
+from tokensampler.arrays import Array, adopted, dtype_name, tokens_like
 from tokensampler.backends.request import key_part, one_key
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.choice import Choice
@@ -42,7 +42,7 @@ _USE_THE_PAIR = "pass **tokensampler.mlx_lm.generation_kwargs(sampler) instead o
 
 
 class Sampler:
-    """Draws tokens from scores [..., V] of NumPy, torch or MLX, exactly and reproducibly.
+    """Draws tokens from scores [..., V] of NumPy, torch, MLX or JAX, exactly and reproducibly.
 
     Give either keyword settings, which run in the `order` of a peer ("transformers", "mlx-lm",
     "llama.cpp" or "vllm"), or `stages`, a list of stages and hooks `(tokens, scores) -> scores`.
@@ -194,6 +194,7 @@ class Sampler:
             from tokensampler import torch_ops
 
             return torch_ops.call(self, scores, tokens, mask)
+        scores = adopted(scores)
         if self._chain.memory:
             return self._call_with_memory(scores, tokens, mask)
         seed, count = self._seed, self._position.take()
@@ -337,6 +338,7 @@ class Sampler:
             )  # fmt: skip
         if state is None and self._chain.memory:
             self._check_first(position)
+        scores = adopted(scores)
         want = None if logprobs is None and not probs else want_for(logprobs, probs, scores)
         seed = self._seed if seed is None else seed
         outcome = self._engine.run(scores, seed, stream, position, None, tokens, mask, state, want)
@@ -393,7 +395,7 @@ class Sampler:
             top: how many candidates to show from before the chain, and from after it.
         """
         scores, seed = (
-            _last_position(scores) if last else scores,
+            _last_position(scores) if last else adopted(scores),
             self._seed if seed is None else seed,
         )
         request = new_request(scores, seed, stream, position, tokens, mask, state)
@@ -429,7 +431,7 @@ class Sampler:
             raise TypeError("tokens must be the ids to score, but is None")
         seed = self._seed if seed is None else seed
         inputs = tokens, prompt, seed, stream, position, mask, grammar
-        return scoring.score(scoring.Replay(self._engine, scores, *inputs))
+        return scoring.score(scoring.Replay(self._engine, adopted(scores), *inputs))
 
     def kept_mask(
         self,
@@ -450,7 +452,7 @@ class Sampler:
         """
         seed = self._seed if seed is None else seed
         inputs = tokens, prompt, seed, stream, position, mask, grammar
-        return scoring.kept_mask(scoring.Replay(self._engine, scores, *inputs))
+        return scoring.kept_mask(scoring.Replay(self._engine, adopted(scores), *inputs))
 
     def sample_target(
         self, logprobs: ArrayT, *, row_ids: Sequence[int], positions: Sequence[int]
@@ -485,7 +487,7 @@ class Sampler:
 
     def backend_for(self, scores: ArrayT) -> Choice:
         """Which back end a call on these scores would use, and why."""
-        return self._chain.choice(self._engine.backend, new_request(scores, self._seed))
+        return self._chain.choice(self._engine.backend, new_request(adopted(scores), self._seed))
 
     @functools.cached_property
     def _proposer(self) -> "Sampler":
@@ -544,6 +546,7 @@ class Sampler:
 
 
 def _last_position(scores: Array) -> Array:
+    scores = adopted(scores)
     framework = new_request(scores).framework
     if len(scores.shape) < 3 or scores.shape[-2] == 0:
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from tokensampler.plan import VOCABULARY_LIMIT
 from tokensampler.typing import ArrayT
 
 _by_type: dict[type, Framework] = {np.ndarray: NUMPY}
+_NUMPYS_OWN = (np.ndarray, np.generic)  # a masked array would lose its mask
 
 
 def find_framework(array: object) -> Framework | None:
@@ -41,6 +42,18 @@ def framework_of(array: object, name: str = "scores") -> Framework:
             f"{name} must be a NumPy, torch or MLX array, but got {type(array).__name__}"
         )
     return framework
+
+
+def adopted(array: ArrayT) -> ArrayT:
+    """Another library's array, such as JAX's, as a NumPy array. Anything else stays as it is."""
+    if type(array) in _by_type or find_framework(array) or isinstance(array, _NUMPYS_OWN):
+        return array
+    foreign: Array = array
+    if hasattr(foreign, "__array__"):  # first, as NumPy takes no bfloat16 through DLPack
+        foreign = np.asarray(foreign)
+    elif hasattr(foreign, "__dlpack__"):
+        foreign = np.from_dlpack(foreign)
+    return cast(ArrayT, foreign)
 
 
 def tokens_like(ids: Array, scores: ArrayT) -> ArrayT:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tokensampler.arrays import dtype_name, framework_of, to_numpy
+from tokensampler.arrays import adopted, dtype_name, framework_of, to_numpy
 from tokensampler.arrays.tracing import mlx
 from tokensampler.backends.cpu import cdf as native
 from tokensampler.backends.metal import search as metal
@@ -41,6 +41,7 @@ def categorical(
             weights of the categories that are left. A row with too few categories that have weight
             is refused, as is a call under `mx.compile` or `mx.vmap`.
     """
+    logits = adopted(logits)
     framework = framework_of(logits, "logits")
     logits, rows, length = categories_last(logits, axis)
     layout = draw_layout(rows, shape, num_samples)
@@ -72,6 +73,7 @@ def fixed_point_cdf(logits: ArrayT, axis: int = -1) -> ArrayT:
 
     Each row has the finest power-of-two grid on which its total fits, so the total exceeds 2^62.
     """
+    logits = adopted(logits)
     framework = framework_of(logits, "logits")
     logits, rows, length = categories_last(logits, axis)
     table = (math.prod(rows), length)
@@ -95,6 +97,7 @@ def categorical_search(cdf: ArrayT, bits: Array) -> ArrayT:
     Returns:
         uint32 [..., M], in the framework of `cdf`.
     """
+    cdf, bits = adopted(cdf), adopted(bits)
     framework = framework_of(cdf, "cdf")
     _check_words("cdf", cdf, "uint64")
     _check_words("bits", bits, "uint32", "uint64")

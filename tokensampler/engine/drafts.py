@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokensampler import _core
-from tokensampler.arrays import Array, framework_of
+from tokensampler.arrays import Array, adopted, framework_of
 from tokensampler.engine.engine import new_request
 from tokensampler.engine.rows import Row
 from tokensampler.engine.text import Text
@@ -19,6 +19,7 @@ _WEIGHTS = Want(mass=True, weights=True)
 
 def positions_of(name: str, scores: Array, count: int, width: int | None = None) -> Array:
     """Scores [count, V], which may come as a batch of one."""
+    scores = adopted(scores)
     framework_of(scores, name)
     shape = tuple(scores.shape)
     if shape[:-1] not in ((count,), (1, count)) or width not in (None, shape[-1]):

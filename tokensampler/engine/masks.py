@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokensampler.arrays import Array, framework_of
+from tokensampler.arrays import Array, adopted, framework_of
 from tokensampler.backends.request import bitmask, refuse_flags, table
 from tokensampler.engine.choice import stays_on_cpu
 from tokensampler.engine.invalid import failure
@@ -18,6 +18,7 @@ def masks_for_rows(mask: Array, rows: int, for_cuda: bool = False) -> Sequence[A
     if isinstance(mask, list | tuple):
         masks = [None if own is None else masks_for_rows(own, 1, for_cuda)[0] for own in mask]
     else:
+        mask = adopted(mask)
         if stays_on_cpu("cuda" if for_cuda else "auto", framework_of(mask, "mask")):
             mask = bitmask(mask)
         if len(mask.shape) not in (1, 2):
