@@ -23,7 +23,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND OPTIONS -fno-schedule-insns)  # on arm64 it hoists loads until the registers spill
 endif()
 
-nanobind_add_module(_core NOMINSIZE ${PORTABLE} ${KERNELS})
+nanobind_add_module(_core NOMINSIZE FREE_THREADED ${PORTABLE} ${KERNELS})
 target_compile_options(_core PRIVATE ${OPTIONS})
 target_include_directories(_core PRIVATE ${CPU})
 target_link_libraries(_core PRIVATE Python::NumPy Threads::Threads)

@@ -91,7 +91,7 @@ def test_only_a_batch_starts_threads_and_the_gil_is_free_meanwhile(threads, rows
 
 
 def test_flushing_subnormals_elsewhere_changes_nothing():
-    import torch
+    torch = pytest.importorskip("torch")
 
     scores = np.array([1, 3, 2], np.int32).view(np.float32)
     assert torch.set_flush_denormal(True)

@@ -11,9 +11,18 @@ bool is_list(nb::handle object) {
   return PyList_CheckExact(object.ptr()) || PyTuple_CheckExact(object.ptr());
 }
 size_t size_of(nb::handle list) { return PySequence_Fast_GET_SIZE(list.ptr()); }
+
+#ifdef Py_GIL_DISABLED
+// Another thread may free the item or shorten the list meanwhile. Past the end, this gives None.
+nb::object item(nb::handle list, size_t index) {
+  if (PyObject* const own = PySequence_GetItem(list.ptr(), index)) return nb::steal(own);
+  return PyErr_Clear(), nb::none();
+}
+#else
 nb::handle item(nb::handle list, size_t index) {
   return PySequence_Fast_GET_ITEM(list.ptr(), index);
 }
+#endif
 
 template <class T>
 T load(const char* from) {
