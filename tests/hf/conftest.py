@@ -34,6 +34,7 @@ def tokenizer():
     pytest.importorskip("transformers")
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]  # as in transformers 5
     return tokenizer
 
 

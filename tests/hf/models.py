@@ -20,7 +20,10 @@ def tiny_model(seed=0, vocab_size=VOCAB_SIZE):
         pad_token_id=EOS,
     )
     torch.manual_seed(seed)
-    return transformers.LlamaForCausalLM(config).double().eval()
+    model = transformers.LlamaForCausalLM(config).double().eval()
+    if transformers.__version__.startswith("4."):  # its prompt lookup fails on None
+        model.generation_config.eos_token_id = []
+    return model
 
 
 def with_fixed_scores(model, scores):

@@ -193,3 +193,13 @@ def test_blip_ends_a_row_at_its_separator():
     output, details = hf.generate(tiny_blip(), samplers, images, max_new_tokens=3, **options)
     assert output[:, 1:].tolist() == [[END, 0, 0], [10, 10, 10]]
     assert [each.finished for each in details] == [True, False]
+
+
+@both_ways
+def test_an_older_whisper_is_refused(run, monkeypatch):
+    model = tiny_whisper()
+    monkeypatch.setattr(
+        transformers, "WhisperForConditionalGeneration", transformers.LlamaForCausalLM
+    )
+    with pytest.raises(ValueError, match="upgrade to transformers 5"):
+        transcribe(run, ts.Sampler(seed=1), 1, model=model)

@@ -283,3 +283,7 @@ def test_a_prompt_that_is_not_the_request_s_is_refused(lm, prompt):
 def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         generation_kwargs(**{"sampler": ts.Sampler(), **arguments})
+
+
+def test_with_its_prompt_a_request_is_the_same_in_any_version_of_mlx_lm(lm, sampler):
+    assert streamed(lm, **generation_kwargs(sampler, prompt=PROMPT)) == expected(lm[0], sampler)

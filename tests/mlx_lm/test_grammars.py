@@ -8,9 +8,11 @@ import tokensampler as ts
 from tests.grammar.texts import PERSON
 from tests.mlx_lm.loops import PROMPT, expected, responses, streamed
 from tests.support.tiny_models import EOS
+from tests.support.versions import is_older
 from tokensampler.grammar import Grammar
 from tokensampler.mlx_lm import batch_generate, generation_kwargs
 
+IS_OLDER = is_older("mlx-lm", (0, 32))
 LONG = 80
 
 
@@ -36,14 +38,15 @@ def test_drafts_batches_and_resuming_do_not_change_the_text(lm, draft, person, s
     wanted = constrained(lm[0], sampler, person)
     jsonschema.validate(json.loads(bytes(wanted)), PERSON)
     assert streamed(lm, length=LONG, **generation_kwargs(sampler, grammar=person)) == wanted
-    for drafted in 0, 1, 4:
+    for drafted in (1, 4) if IS_OLDER else (0, 1, 4):
         kwargs = generation_kwargs(sampler, prompt=PROMPT, grammar=person)
         assert (
             streamed(lm, PROMPT, LONG, draft_model=draft, num_draft_tokens=drafted, **kwargs)
             == wanted
         )
         assert kwargs["sampler"].finished
-    kwargs = generation_kwargs(sampler, generated=wanted[:11], grammar=person)
+    prompt = PROMPT if IS_OLDER else None  # which hides the prompt from the penalty
+    kwargs = generation_kwargs(sampler, prompt=prompt, generated=wanted[:11], grammar=person)
     assert streamed(lm, PROMPT + wanted[:11], LONG, **kwargs) == wanted[11:]
 
     grammars = [None, person, Grammar.choice(["only"], lm[1])]

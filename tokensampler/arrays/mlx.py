@@ -38,10 +38,10 @@ class MLX:
         view = memoryview(scores)
         if view.format in ("f", "e"):
             return np.asarray(view)
-        if view.format != "bfloat16":
-            return NUMPY.read(np.asarray(view))
-        if view.c_contiguous:  # then no further operation has to go through MLX's queue
+        if view.format == "bfloat16" and view.c_contiguous:  # nothing need go through MLX's queue
             return np.ndarray(scores.shape, np.uint16, view)
+        if scores.dtype != self.mx.bfloat16:  # an older MLX gives its format as that of bytes
+            return NUMPY.read(np.asarray(view))
         return np.asarray(scores.view(self.mx.uint16))
 
     def float32_copy(self, scores: Array) -> Array:

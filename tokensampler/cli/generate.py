@@ -167,7 +167,10 @@ def _sampler_and_limit(
             raise CommandError(
                 "--thinking-budget needs a model that thinks, with <think> or the like"
             )
-        start, end = tokenizer.think_start_tokens, tokenizer.think_end_tokens
+        if hasattr(tokenizer, "think_start_tokens"):
+            start, end = tokenizer.think_start_tokens, tokenizer.think_end_tokens
+        else:  # an older mlx-lm knows only markers of one token
+            start, end = [tokenizer.think_start_id], [tokenizer.think_end_id]
         budget = ThinkingBudget(args.thinking_budget, start=start, end=end)
         sampler = sampler.replace(stages=[budget, *sampler.stages])
     return sampler, limit

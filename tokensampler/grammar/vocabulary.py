@@ -4,7 +4,7 @@ import copy
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Protocol
 
 import llguidance
@@ -60,7 +60,8 @@ def vocabulary_of(tokenizer: Tokenizer, end_tokens: int | Iterable[int] | None) 
             "tokenizer must be a fast tokenizer of transformers, or one from mlx_lm.load, "
             f"but is a {type(tokenizer).__name__}"
         )
-    size = len(tokenizer)
+    is_sized = isinstance(tokenizer, Sized)  # an older mlx-lm's is not
+    size = len(tokenizer) if is_sized else tokenizer.backend_tokenizer.get_vocab_size()
     ends = _end_tokens(tokenizer, size, end_tokens)
     known = _by_tokenizer.setdefault(tokenizer, {})
     if (size, *ends) not in known:

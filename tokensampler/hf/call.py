@@ -22,7 +22,7 @@ from tokensampler.hf.decoding import Decoding, Loop, Windows
 from tokensampler.hf.drafts import DRAFT_SETTINGS, asks_what_is_forbidden, share_ids, without_stops
 from tokensampler.hf.histories import Trail, starts_with
 from tokensampler.hf.requests import Requests, end_tokens
-from tokensampler.hf.settings import Arguments, id_list
+from tokensampler.hf.settings import Arguments, id_list, refuse_old_whisper
 
 Criterion: TypeAlias = Callable[..., torch.Tensor]
 
@@ -108,6 +108,9 @@ class Call:
 
     def grammar_has_ended(self, input_ids: torch.Tensor, scores: object) -> torch.Tensor:
         """A stopping criterion: each grammar has its own end tokens, which the model may lack."""
+        if self._drafts:  # transformers 4 also asks about drafts that it then takes back
+            ends = end_tokens(self._requests.grammars(1, 1)[0])
+            return torch.tensor([int(input_ids[0, -1]) in ends], device=input_ids.device)
         assert self.windows is not None
         decoding = self.windows.decoding
         pairs = zip(input_ids[:, -1].tolist(), decoding.rows, strict=True)
@@ -117,6 +120,7 @@ class Call:
 
     def follow_windows(self) -> None:
         """Whisper reports each clip's progress before each window, and drops finished ones."""
+        refuse_old_whisper()
         users = self._arguments["monitor_progress"]
 
         def monitor(progress: torch.Tensor) -> None:

@@ -69,7 +69,7 @@ def _read_frames() -> Caller | None:
         if frame.f_code is not _GENERATE:
             continue
         names = frame.f_locals
-        if isinstance(names["custom_generate"], str):  # it has handed over to someone's own loop
+        if isinstance(names.get("custom_generate"), str):  # it has handed over to another loop
             return None
         model, config = names["self"], names["generation_config"]
         if config.is_assistant:

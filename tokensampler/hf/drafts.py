@@ -1,10 +1,16 @@
 """How transformers' assisted generation shows itself to a logits processor."""
 
+import inspect
+
 import torch
 from transformers import PreTrainedModel, StopStringCriteria
+from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
 # Besides assistant_model=, each of these makes generate draft tokens and then verify them.
 DRAFT_SETTINGS = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+
+# An older prompt lookup drafts without asking the logits processors what is forbidden.
+LOOKUP_ASKS = "logits_processor" in inspect.signature(PromptLookupCandidateGenerator).parameters
 
 
 def share_ids(assistant: PreTrainedModel, model: PreTrainedModel) -> bool:

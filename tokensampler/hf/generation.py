@@ -17,6 +17,7 @@ from transformers import (
 
 import tokensampler as ts
 from tokensampler.hf.call import Call, Details, with_generate
+from tokensampler.hf.drafts import LOOKUP_ASKS
 from tokensampler.hf.edits import applied_unseen, warn_of_unseen
 from tokensampler.hf.inputs import append_generated, name_of_ids, repeat_prompts
 from tokensampler.hf.processor import SamplerLogitsProcessor
@@ -57,6 +58,8 @@ def generate(
         grammar: one for all prompts, or a list with one or None for each.
         return_details: return `(output, details)`, with a `Details` for each returned row.
     """
+    if "seed" in kwargs:
+        raise TypeError("generate takes seeds=, with one for each prompt, and no seed=")
     requests = Requests(sampler, seeds, stream, generated, by_prompt, grammar)
     if not isinstance(return_details, bool):
         raise TypeError(f"return_details must be True or False, but is {return_details!r}")
@@ -177,6 +180,11 @@ def _stop_strings(arguments: Arguments) -> StopStringCriteria | None:
         raise ValueError(
             "stop_strings cannot be combined with assistant_tokenizer: drafts would run past them"
         )
+    if arguments["prompt_lookup_num_tokens"] and not LOOKUP_ASKS:
+        raise ValueError(
+            "stop_strings with prompt_lookup_num_tokens needs transformers 5: in this version, "
+            "drafts would run past them"
+        )
     stops = StopStringCriteria(arguments["tokenizer"], arguments["stop_strings"])
     criteria = StoppingCriteriaList([*(arguments["stopping_criteria"] or ()), stops])
     arguments.given.update(stop_strings=None, stopping_criteria=criteria)
@@ -192,7 +200,9 @@ def _run_pipeline(
 ) -> object:
     model = pipeline.model
     # What the user asked for is checked here; the pipeline's own defaults give way in _run_model.
-    from_making = getattr(pipeline, "_generate_kwargs", {})
+    from_making = getattr(pipeline, "_generate_kwargs", None)
+    if from_making is None:  # as in transformers 4
+        from_making = pipeline._forward_params
     asked = {**from_making, **kwargs, **(kwargs.get("generate_kwargs") or {})}
     refuse_ignored(Arguments(model, asked).given, requests.samplers)
 

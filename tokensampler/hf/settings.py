@@ -1,9 +1,11 @@
 """Settings of `generate` that would do nothing, or the wrong thing, beside a sampler."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import transformers
 from transformers import GenerationConfig, PreTrainedModel
 
 from tokensampler import Sampler, Temperature
@@ -60,9 +62,10 @@ class Arguments:
             return
         if not isinstance(config, GenerationConfig):
             raise TypeError(f"generation_config must be a GenerationConfig, but is {config!r}")
+        unset = vars(GenerationConfig())  # transformers 4 has defaults where 5 has None
         for name, value in vars(config).items():
             if (
-                value is not None
+                value not in (None, unset.get(name))
                 and not name.startswith("_")
                 and value != getattr(own, name, value)
             ):
@@ -146,8 +149,19 @@ def _off_values(name: str) -> tuple[object, ...]:
     return (0, []) if off is None and name != "assistant_ensemble_weight" else (off,)
 
 
+def refuse_old_whisper() -> None:
+    """Only a Whisper that reports its progress lets each clip keep its seed."""
+    generate = transformers.WhisperForConditionalGeneration.generate
+    if "monitor_progress" not in inspect.signature(generate).parameters:
+        raise ValueError(
+            f"a sampler cannot follow Whisper in transformers {transformers.__version__}: "
+            "upgrade to transformers 5"
+        )
+
+
 def refuse_in_whisper(config: GenerationConfig, temperatures: Sequence[float | None]) -> None:
     """Of the merged config of one window, with the temperatures that Whisper would try."""
+    refuse_old_whisper()
     rated = config.logprob_threshold is not None
     if len(temperatures) > 1 and (rated or config.compression_ratio_threshold is not None):
         raise ValueError(

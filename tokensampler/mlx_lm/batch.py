@@ -1,17 +1,17 @@
 """mlx-lm's batch_generate, with a seed and a sampler's state for each prompt."""
 
-import contextlib
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.generate import BatchGenerator, BatchResponse
+from mlx_lm.generate import BatchResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from tokensampler import Hook, InvalidScoresError, Sampler
 from tokensampler.mlx_lm import processors
+from tokensampler.mlx_lm.generator import Generator
 from tokensampler.mlx_lm.pair import require_sampler
 from tokensampler.mlx_lm.rows import Rows
 from tokensampler.typing import Constraint, Ids
@@ -61,11 +61,15 @@ def batch_generate(
     """
     if isinstance(prompts, str):
         raise TypeError(f"prompts must be a list of prompts, but is the one text {prompts!r}")
+    if "seed" in kwargs:
+        raise TypeError("batch_generate takes seeds=, with one for each prompt, and no seed=")
     ids = [_encode(tokenizer, prompt) for prompt in prompts]
     count = len(ids)
     cached = _for_each_prompt("all_tokens", all_tokens, count)
     written = _for_each_prompt("generated", generated, count)
     inputs = [prompt + more for prompt, more in zip(ids, written, strict=True)]
+    if [] in inputs:
+        raise ValueError(f"prompts must hold no empty prompt, but prompt {inputs.index([])} is one")
     _check_vocabulary(model, inputs)
     limits = _limits(max_tokens, count)
     own = processors.for_each_prompt(logits_processors, count)
@@ -81,24 +85,22 @@ def batch_generate(
             grammar=grammars[i],
             by_prompt=by_prompt,
         )
-        rows.add(generation, own[i], limits[i])
+        rows.add(generation, own[i], limits[i], cached[i] + inputs[i])
 
-    stops = [[token] for token in tokenizer.eos_token_ids]
-    generator = BatchGenerator(model, stop_tokens=stops, **kwargs)
-    with contextlib.closing(generator), generator.stats() as stats:
+    generator = Generator(model, rows, tokenizer.eos_token_ids, kwargs)
+    with generator.running() as stats:
         uids = generator.insert(
             inputs,
             limits,
             caches=prompt_caches,
             all_tokens=cached,
-            samplers=[rows] * count,
             logits_processors=[[functools.partial(rows.process, row)] for row in rows.all],
         )
         row_of = dict(zip(uids, rows.all, strict=True))
         tokens: dict[int, list[int]] = {uid: [] for uid in uids}
         logprobs: dict[int, list[float]] = {uid: [] for uid in uids}
         caches, reasons = dict.fromkeys(uids), dict.fromkeys(uids)
-        while responses := generator.next_generated():
+        while responses := generator.step():
             for response in responses:
                 row = row_of[response.uid]
                 if row.error is not None and len(tokens[response.uid]) == row.drawn:
@@ -118,9 +120,9 @@ def batch_generate(
         texts=[tokenizer.decode(row) for row in tokens.values()],
         stats=stats,
         caches=list(caches.values()) if return_prompt_caches else None,
-        token_ids=list(tokens.values()) if return_token_ids else None,
-        logprobs=list(logprobs.values()) if return_logprobs else None,
     )
+    result.token_ids = list(tokens.values()) if return_token_ids else None
+    result.logprobs = list(logprobs.values()) if return_logprobs else None
     result.seeds = [row.generation.seed for row in rows.all]
     result.streams = [row.generation.stream for row in rows.all]
     result.finish_reasons = list(reasons.values())

@@ -39,8 +39,8 @@ def generation_kwargs(
     prompt cache and in a batch. `sampler` itself is left as it is.
 
     Args:
-        prompt: all of the prompt's token ids. With a draft model or a prompt cache mlx-lm leaves
-            some out of the history, which penalties and hooks would miss.
+        prompt: all of the prompt's token ids. With a draft model, with a prompt cache and before
+            0.32, mlx-lm leaves some out of the history, which penalties and hooks would miss.
         seed: replaces the sampler's. With neither, the request takes one from `mx.random`, and
             `kwargs["sampler"].seed` then tells it.
         stream: which of the seed's independent samples to draw.
@@ -177,8 +177,9 @@ class Pair:
         thinks = getattr(self._grammar, "thinking", None)
         if tokens.size == 1 and (self._sampler.needs_history or self._processors or thinks):
             warnings.warn(
-                "mlx-lm shows one token of the prompt, as it does with a draft model, so penalties "
-                "and hooks may miss the rest: pass generation_kwargs(sampler, prompt=ids)",
+                "mlx-lm shows one token of the prompt, as it does with a draft model and before "
+                "0.32, so penalties and hooks may miss the rest: pass "
+                "generation_kwargs(sampler, prompt=ids)",
                 stacklevel=3,
             )
         if self._follows_text:

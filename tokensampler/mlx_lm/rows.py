@@ -1,7 +1,7 @@
 """The prompts of a batch inside mlx-lm's BatchGenerator, drawn together at each step.
 
-The generator calls each row's logits processors in the order of the rows, and then, if the rows
-share a sampler, calls that once. So each row's processor reports to the shared sampler.
+The generator calls each row's logits processors in the order of the rows, and then calls its
+own sampler once. So each row's processor reports to that sampler.
 
 The generator also asks for one token past the end of each text, and drops it. That one is not
 drawn: a processor may have nothing left to allow by then.
@@ -22,6 +22,8 @@ class Row:
     generation: ts.Generation
     processors: list[ts.Hook]
     limit: int
+    before: list[int]  # the ids before its first draw
+    left_out: mx.array | None = None  # those of them that mlx-lm before 0.32 does not show
     drawn: int = 0
     last: tuple[mx.array, int] | None = None  # its last step's tokens, and its index among them
     lazy: bool = False  # then it is known to have ended only once a draw has failed
@@ -36,12 +38,18 @@ class Rows:
         self._end_tokens = end_tokens
         self._step: dict[Row, mx.array | None] = {}  # each row's scores, or None past its end
 
-    def add(self, generation: ts.Generation, own: list[ts.Hook], limit: int) -> None:
-        self.all.append(Row(generation, own, limit))
+    def add(
+        self, generation: ts.Generation, own: list[ts.Hook], limit: int, before: list[int]
+    ) -> None:
+        self.all.append(Row(generation, own, limit, before))
 
     def process(self, row: Row, tokens: mx.array, scores: mx.array) -> mx.array:
         if row.last is None:
             row.lazy = stays_lazy(row.generation, scores)
+            if row.processors and tokens.size < len(row.before):
+                row.left_out = mx.array(row.before[: len(row.before) - tokens.size], tokens.dtype)
+        if row.left_out is not None:
+            tokens = mx.concatenate([row.left_out, tokens])
         over = row.error is not None or row.drawn >= row.limit
         if over or (not row.lazy and self._has_ended(row)):
             self._step[row] = None
