@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite("tests.conformance.harness")
 
 from tests.conformance import subjects  # noqa: E402
+from tests.support import tiers, versions  # noqa: E402
 from tokensampler import backends  # noqa: E402
 from tokensampler.backends.gpu.selfcheck import SelfCheck  # noqa: E402
 
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "emulated" in getattr(item, "fixturenames", ()):
             item.add_marker("emulated")
+        if tiers.is_slow(item):
+            item.add_marker("slow")
+        if reason := versions.why_skipped(item):
+            item.add_marker(pytest.mark.skip(reason))
 
 
 @pytest.hookimpl(wrapper=True)

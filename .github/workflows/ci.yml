@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
 
 permissions:
   contents: read
@@ -28,9 +30,29 @@ jobs:
       - run: echo "$RUNNER_TEMP/micromamba" >> "$GITHUB_PATH"
       - run: bash .ci/run
 
+  newest:
+    name: The newest releases
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    env:
+      CI: "" # a test skips if the runner lacks its tool
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.14"
+      - run: make .venv/dev
+      - run: .venv/bin/pip install --upgrade jax llguidance 'mlx[cpu]' mlx-lm numpy torch transformers
+      - run: make test
+
   apple-silicon:
-    name: Apple silicon, on Metal
-    runs-on: macos-15
+    name: Apple silicon, on Metal (${{ matrix.os }})
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26]
     timeout-minutes: 90
     env:
       TOKENSAMPLER_REQUIRE_METAL: "1" # a missing Metal device fails the tests that need one
@@ -40,7 +62,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test
+      - run: make --keep-going test test-slow
       - run: .venv/bin/tokensampler check
         if: ${{ !cancelled() }}
 
@@ -60,7 +82,7 @@ jobs:
       - run: python -m pip install "cibuildwheel>=3,<4" build
       - run: python -m cibuildwheel --output-dir dist
         env:
-          CIBW_BUILD: cp310-* cp311-* cp312-* cp313-* cp314-*
+          CIBW_BUILD: cp310-* cp311-* cp312-* cp313-* cp314-* cp314t-*
           CIBW_SKIP: "*-musllinux_*"
           CIBW_TEST_COMMAND: tokensampler check
       - run: python -m build --sdist

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from tests.support.compiled import compiled
-from tests.support.tools import CLANG, need
+from tests.support.tools import CLANG, need, need_working
 
 HERE = Path(__file__).resolve().parent
 
@@ -59,7 +59,9 @@ def _object(compiler, flags, text, depends=""):
 
 @functools.cache
 def compiler_for(mode):
-    return need(*CLANG, "g++") if mode == "plain" else need(*CLANG)
+    compiler = need(*CLANG, "g++") if mode == "plain" else need(*CLANG)
+    need_working(compiler, *(flag for flag in MODES[mode][2] if flag != "-shared"))
+    return compiler
 
 
 @functools.cache

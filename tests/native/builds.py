@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from tests.support.compiled import compiled
-from tests.support.tools import CLANG, need
+from tests.support.tools import CLANG, need, need_working
 
 HERE = Path(__file__).resolve().parent
 CPU = HERE.parents[1] / "tokensampler" / "backends" / "cpu"
@@ -61,6 +61,7 @@ def _make(command):
 def program(build, main, sources=(), kernels=()):
     """The command that runs tests/native/`main`, linked with these files of core/ and kernels/."""
     compiler, with_avx2, launcher = _recipe(build)
+    need_working(*compiler, launcher=launcher)
     compile_ = [*compiler, *_FLAGS, *["-DTS_WITH_AVX2"] * with_avx2, "-c"]
     mains = [str(HERE / main)] if main else []
     kernels = [str(CPU / "core" / "kernels" / name) for name in kernels]

@@ -1,6 +1,7 @@
 """Rows of scores from real models, made once and kept under build/. The benchmarks use them too."""
 
 import functools
+import os
 
 import numpy as np
 
@@ -72,7 +73,9 @@ def real_rows(model):
         with torch.no_grad():
             scores = {XLMR: _xlmr_scores, SMOLLM: _smollm_scores}[model]()
         CACHE.mkdir(parents=True, exist_ok=True)
-        np.save(path, scores.numpy())
+        own = path.with_suffix(f".{os.getpid()}.npy")  # so that no other process finds half a file
+        np.save(own, scores.numpy())
+        own.replace(path)
     rows = np.load(path)
     rows.flags.writeable = False
     return rows

@@ -1,7 +1,11 @@
-"""Programs that some tests need. Without one a test skips, except in CI, where it fails."""
+"""Programs that some tests need. If one is missing or broken a test skips, but in CI it fails."""
 
+import functools
 import os
 import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -18,3 +22,24 @@ def need(*names):
         if path := shutil.which(name):
             return path
     return missing(" or ".join(names))
+
+
+def need_working(compiler, *flags, launcher=()):
+    """Check that a small program, built with this compiler and these flags, can run.
+
+    Clang may be installed without its sanitizers' runtime, or a cross compiler without a library.
+    """
+    if problem := _problem((compiler, *flags), tuple(launcher)):
+        missing(f"{' '.join((compiler, *flags))} to build a program that runs: {problem}")
+
+
+@functools.cache
+def _problem(compiler, launcher):
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(folder, "probe.cpp"), Path(folder, "probe")
+        source.write_text("#include <new>\nint main() { delete new int; }\n")
+        for command in [*compiler, source, "-o", program], [*launcher, program]:
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode:
+                return done.stderr.strip().partition("\n")[0] or f"exit status {done.returncode}"
+    return None

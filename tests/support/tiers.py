@@ -1,0 +1,34 @@
+"""Which tests are `slow`. `make test` leaves them to `make test-all`, and keeps every feature."""
+
+# Other builds of the native core: without AVX2, under a sanitizer, or in qemu.
+BUILDS = {"baseline", "sanitized", "races", "no-avx", "neon", "neon-gcc"}
+GPUS = {"metal", "cuda"}
+
+# Paths under tests/. All that start so are slow.
+SLOW = (
+    "categorical/test_metal.py",
+    "categorical/test_transforms.py",
+    "conformance/test_properties.py",
+    "cuda/",
+    "gpu/",
+    "metal/",
+    "mlx_lm/test_distributed.py",
+    "server/test_command.py",
+    "server/test_load.py",
+    "server/test_openapi.py",
+    "test_benchmarks.py",
+    "test_examples.py",
+    "test_packaging.py",
+    "test_types.py",
+)
+# Emulated kernels take long to compile and to run, so only these stand for the GPUs.
+QUICK = ("conformance/test_known_answers.py", "cuda/test_tensors.py", "metal/test_lazy.py")
+
+
+def is_slow(item):
+    path = item.nodeid.removeprefix("tests/")
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = {value for value in values if isinstance(value, str)}
+    if names & BUILDS or item.get_closest_marker("model"):
+        return True
+    return not path.startswith(QUICK) and (path.startswith(SLOW) or bool(names & GPUS))
