@@ -198,8 +198,7 @@ def test_blip_ends_a_row_at_its_separator():
 @both_ways
 def test_an_older_whisper_is_refused(run, monkeypatch):
     model = tiny_whisper()
-    monkeypatch.setattr(
-        transformers, "WhisperForConditionalGeneration", transformers.LlamaForCausalLM
-    )
+    older = "tokensampler.hf.settings.transformers.WhisperForConditionalGeneration"
+    monkeypatch.setattr(older, transformers.LlamaForCausalLM)  # with no monitor_progress
     with pytest.raises(ValueError, match="upgrade to transformers 5"):
         transcribe(run, ts.Sampler(seed=1), 1, model=model)
