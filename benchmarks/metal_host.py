@@ -2,8 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -16,8 +14,9 @@ from benchmarks.report import NOT_RUN, at_most, microseconds, number
 from benchmarks.timing import race
 from tests.emulator import metal_device
 from tests.emulator.device import Device
+from tokensampler.backends.metal.launcher import LAUNCHER
+from tokensampler.engine.choice import shared_replay
 
-T = TypeVar("T")
 WIDTH = 1000  # building a graph costs the same at any width
 ROWS = 8
 CARD = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
@@ -34,8 +33,8 @@ def main(options: Options) -> None:
         "the last two, which have the targets and need the emulator, kernel calls are stubbed."
     )
     with metal_device() as emulator:
-        whole = _in_a_thread(_timings, options, emulator, False)
-        stubbed = _in_a_thread(_timings, options, emulator, True) if emulator else {}
+        whole = _timings(options, emulator, False)
+        stubbed = _timings(options, emulator, True) if emulator else {}
     lines = []
     for name, (seconds, ratio, most) in whole.items():
         lines.append([name, microseconds(seconds), number(ratio), NOT_RUN, NOT_RUN])
@@ -45,17 +44,18 @@ def main(options: Options) -> None:
     report.table(["Call", "With kernels", "Ratio", "Stubbed", "Ratio"], lines)
 
 
-def _in_a_thread(function: Callable[..., T], *arguments: object) -> T:
-    """Each thread compiles its own graphs, so none is left from before."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
+def _forget_graphs() -> None:
+    """A compiled graph keeps the kernels that it was built with, stubbed or not."""
+    LAUNCHER.graphs.by_key.clear()
+    shared_replay.cache_clear()
 
 
 def _timings(
     options: Options, emulator: Device | None, is_stubbed: bool
 ) -> dict[str, tuple[float, float, float | None]]:
     """By name: seconds, their ratio to the peer's, and the target for that."""
-    _in_a_thread(lambda: [mx.eval(call()) for call, _, _ in _calls().values()])  # the self-checks
+    mx.eval([call() for call, _, _ in _calls().values()])  # the self-checks
+    _forget_graphs()
     calls, stubbed = _calls(), emulator.stubbed if emulator else contextlib.nullcontext
     with stubbed() if is_stubbed else contextlib.nullcontext():
         for call, _, _ in [*calls.values()] * 2:  # the graphs are built
@@ -63,6 +63,7 @@ def _timings(
     with stubbed():  # a generation does evaluate tokens that are 64 steps old
         contestants = {name: lambda _, call=call: call for name, (call, _, _) in calls.items()}
         timings = race(contestants, options.size(2000, 2), turn=50)
+    _forget_graphs()
     return {
         name: (timings[name].median, timings[name].median / timings[peer].median, most)
         for name, (_, peer, most) in calls.items()
