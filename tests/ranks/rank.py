@@ -58,6 +58,12 @@ def unseeded_calls(scores):
     ]
 
 
+def gradient(scores):
+    scores = scores.detach().requires_grad_()
+    ts.Sampler(temperature=0.7).score(scores, [3, 4, 5]).logprob.sum().backward()
+    return scores.grad
+
+
 def main(folder, rank):
     distributed.init_process_group(
         "gloo",
@@ -74,6 +80,7 @@ def main(folder, rank):
         "partial": DTensor.from_local(SCORES / 2, mesh, [Partial()]),
     }
     results = {name: calls(scores) for name, scores in layouts.items()}
+    results["gradient"] = gradient(layouts["vocabulary"]).full_tensor()
     torch.manual_seed(rank)
     results["unseeded"] = unseeded_calls(layouts["vocabulary"])
 
@@ -84,7 +91,7 @@ def main(folder, rank):
     weight = model.model.layers[0].mlp.up_proj.weight
     results["shard"] = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
     results["generate"] = generate(model, 7)
-    torch.manual_seed(0)
+    torch.manual_seed(rank)
     results["generate unseeded"] = generate(model, None)
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()

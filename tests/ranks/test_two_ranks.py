@@ -51,6 +51,10 @@ def test_a_dtensor_gives_what_the_whole_tensor_does(ranks, layout):
     assert_each_has(ranks, layout, rank.calls(rank.SCORES))
 
 
+def test_the_gradient_of_a_score_reaches_the_shards(ranks):
+    assert_each_has(ranks, "gradient", rank.gradient(rank.SCORES))
+
+
 def test_unseeded_draws_from_a_dtensor_take_the_first_ranks_seed(ranks):
     torch.manual_seed(0)
     assert_each_has(ranks, "unseeded", rank.unseeded_calls(rank.SCORES))
@@ -65,6 +69,6 @@ def test_generate_gives_the_unsharded_tokens(ranks, model):
     assert_each_has(ranks, "generate", rank.generate(model, 7))
 
 
-def test_unseeded_generate_follows_torchs_seed(ranks, model):
+def test_unseeded_generate_takes_the_first_ranks_seed(ranks, model):
     torch.manual_seed(0)
     assert_each_has(ranks, "generate unseeded", rank.generate(model, None))

@@ -50,6 +50,7 @@ class Windows:
         self.batch = requests.batch(histories, sources, loop.copies, scores)
         self._last: dict[int, int] = {}
         self._number = 0
+        self._fresh_seed = requests.fresh_seed
         self._takes_seeds = self.batch.unseeded and not requests.reports_seed
         self._begin(loop, scores)
 
@@ -70,7 +71,7 @@ class Windows:
             chosen = [row % len(batch.rows) for row in self._rows] + [0] * (count - len(self._rows))
             batch = batch.window(self._number, chosen, _unpadded(loop.prompt, loop.mask))
         if self._number and self._takes_seeds:
-            batch = batch.reseeded(ts.fresh_seed(scores), self.batch.rows[0].stream)
+            batch = batch.reseeded(self._fresh_seed(scores), self.batch.rows[0].stream)
         self.decoding = Decoding(batch, loop)
         self.decoding.end(range(len(self._rows), count))
 

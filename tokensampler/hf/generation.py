@@ -21,6 +21,7 @@ from tokensampler.hf.drafts import LOOKUP_ASKS
 from tokensampler.hf.edits import applied_unseen, warn_of_unseen
 from tokensampler.hf.inputs import append_generated, name_of_ids, repeat_prompts
 from tokensampler.hf.processor import SamplerLogitsProcessor
+from tokensampler.hf.ranks import across_ranks
 from tokensampler.hf.requests import Requests
 from tokensampler.hf.settings import Arguments, give_way, refuse_ignored
 from tokensampler.hf.stateful import for_request
@@ -105,6 +106,7 @@ def _run_model(
     arguments = Arguments(model, kwargs)
     given = arguments.given
     give_way(arguments, requests.samplers)
+    requests.across_ranks = across_ranks(model)
     unseen = {name for each in requests.samplers for name in applied_unseen(model, each)}
     if (unseen := unseen - given.keys()) and not requests.prompts_done:
         warn_of_unseen(model.generation_config, sorted(unseen), stacklevel=3)

@@ -95,6 +95,10 @@ class Requests:
         self.in_batches = False
         self.prompts_done = 0
         self.reports_seed = False  # then an unseeded call takes one seed for all its loops
+        self.across_ranks: torch.Tensor | None = None  # on the ranks that must share that seed
+
+    def fresh_seed(self, scores: torch.Tensor) -> int:
+        return ts.fresh_seed(scores if self.across_ranks is None else self.across_ranks)
 
     def batch(
         self,
@@ -121,7 +125,7 @@ class Requests:
         seeds, streams = self._keys(samplers, copies)
         if self.by_prompt:
             seeds, streams = _keys_by_prompt(samplers, sources or prompts, seeds, streams)
-        fresh = ts.fresh_seed(scores) if None in seeds else 0
+        fresh = self.fresh_seed(scores) if None in seeds else 0
         rows = [
             Row(sampler, prompt, list(ids), fresh if seed is None else seed, stream or 0, grammar)
             for sampler, prompt, ids, seed, stream, grammar in zip(

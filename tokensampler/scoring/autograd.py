@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, framework_of, to_numpy
+from tokensampler.arrays.dtensor import gathered
 
 Backward: TypeAlias = Callable[[Sequence[Array]], Iterator[NDArray[np.float32]]]
 """From the NumPy gradients of the results to that of the scores, a position at a time."""
@@ -23,7 +24,7 @@ def is_recording(scores: Array) -> bool:
 
 def attached(scores: Array, results: Sequence[Array], backward: Backward) -> Sequence[Array]:
     if is_recording(scores):
-        results = _torch_function().apply(scores, results, backward)
+        results = _torch_function().apply(gathered(scores), results, backward)
     elif framework_of(scores).name == "mlx":
         results = _mlx_function(tuple(results), backward)(scores)
     return results

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.arrays import Array
+from tokensampler.arrays.dtensor import is_distributed
 from tokensampler.backends.cuda import compiler, driver
 from tokensampler.backends.gpu.kernel import BUFFER_TYPES, THREADS, Variant
 from tokensampler.backends.gpu.launcher import Constant, Function, Shape
@@ -74,6 +75,8 @@ class CudaLauncher:
             driver.launch(self._device.function(variant), grid, THREADS, self._stream, arguments)
 
     def holds(self, value: object) -> bool:
+        if is_distributed(value):  # it has no address of its own
+            return False
         return isinstance(value, torch().Tensor) and value.device == self._device.name
 
     def upload(self, values: NDArray[Any]) -> Array:
