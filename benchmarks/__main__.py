@@ -19,6 +19,7 @@ SECTIONS = {
     "scaling": "time and memory at ten times the size, and over a million calls",
     "stages": "each further stage, against the peers that have it",
     "categorical": "many draws from one row",
+    "metal_host": "the Python that builds a lazy Metal call, with the kernels stubbed",
     "rollouts": "scoring written tokens, against transformers",
     "grammar": "JSON under five schemas: whether it is valid, and the cost of a step",
     "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",

@@ -37,7 +37,7 @@ class Position:
 
     def give_back(self, arg: int, /) -> None: ...
 
-    def run(self, plan: object, scores: object | None, seed: int, tokens: object | None, mask: object | None, on_fault: object) -> object:
+    def run(self, plan: object, scores: object | None, is_read: bool, seed: int, tokens: object | None, mask: object | None, on_fault: object) -> object:
         """
         The tokens of `run` at the next position, or None, with no position used, as there.
         """

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
-from tokensampler.arrays import Array, adopted, dtype_name, tokens_like
+from tokensampler.arrays import Array, adopted, check_shape, dtype_name, find_framework, tokens_like
 from tokensampler.backends.request import key_part, one_key
 from tokensampler.engine.chain import Chain
-from tokensampler.engine.choice import Choice
+from tokensampler.engine.choice import Choice, stays_on_cpu
 from tokensampler.engine.engine import Engine, new_request
 from tokensampler.engine.explain import explain
 from tokensampler.engine.handles import is_compiling, new_handle
@@ -101,10 +101,15 @@ class Sampler:
             )
         self._chain = Chain(stages, vocab_size)
         self._engine = Engine(self._chain, backend, Watch(on_invalid))
-        self._seed = None if seed is None else key_part("seed", seed).tolist()
+        self._seed: Any = None if seed is None else key_part("seed", seed).tolist()
         if isinstance(self._seed, list) and np.size(self._seed) == 0:
             raise ValueError("seed must have a value for each row, but is empty")
         self._position = _core.Position()
+        # With this plan, the native core takes a call's position itself.
+        is_plain = type(self._seed) is int and not (
+            self._chain.memory or self._chain.plans[0].shape
+        )
+        self._counted_plan = self._engine.direct if is_plain else None
         self._lock = Lock()  # keeps the state in step with the position
         self._state: NDArray[np.float64] | None = None
         self._prompts = PromptCounts()
@@ -185,15 +190,25 @@ class Sampler:
         """
         if last:
             scores = _last_position(scores)
-        if type(scores) is np.ndarray and type(self._seed) is int and self._engine.direct:
-            engine = self._engine
-            ids = self._position.run(engine.direct, scores, self._seed, tokens, mask, engine.see)
-            if ids is not None:
-                return ids  # type: ignore[return-value]
-        if is_compiling():
+        if type(scores) is np.ndarray:
+            if plan := self._counted_plan:
+                ids = self._position.run(
+                    plan, scores, False, self._seed, tokens, mask, self._engine.see
+                )
+                if ids is not None:
+                    return ids  # type: ignore[return-value]
+        elif is_compiling():
             from tokensampler import torch_ops
 
             return torch_ops.call(self, scores, tokens, mask)
+        elif (plan := self._counted_plan) and tokens is None and mask is None:
+            engine, framework = self._engine, find_framework(scores)
+            if framework and stays_on_cpu(engine.backend, framework):
+                check_shape(scores.shape)
+                host = framework.read(scores)
+                ids = self._position.run(plan, host, True, self._seed, None, None, engine.see)
+                if ids is not None:
+                    return framework.tokens(ids, scores)
         scores = adopted(scores)
         if self._chain.memory:
             return self._call_with_memory(scores, tokens, mask)

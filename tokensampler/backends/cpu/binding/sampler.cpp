@@ -151,11 +151,11 @@ struct Position {
 };
 
 // `run_call` at the next position, for the tokens alone.
-nb::object run_next(Position& position, nb::handle plan, nb::handle scores, uint64_t seed,
-                    nb::handle tokens, nb::handle mask, nb::handle on_fault) {
+nb::object run_next(Position& position, nb::handle plan, nb::handle scores, bool is_read,
+                    uint64_t seed, nb::handle tokens, nb::handle mask, nb::handle on_fault) {
   Job job;
   Arguments read(job.batch, false);
-  if (!(read.scores(scores, false) && read.plans(plan, nb::none()) && !read.has_memory() &&
+  if (!(read.scores(scores, is_read) && read.plans(plan, nb::none()) && !read.has_memory() &&
         read.mask(mask) && read.tokens(tokens))) {
     return nb::none();
   }
@@ -187,7 +187,7 @@ void bind_sampler(nb::module_& module) {
       .def(nb::init<>())
       .def("take", &Position::take)
       .def("give_back", &Position::give_back)
-      .def("run", &run_next, "plan"_a, "scores"_a.none(), "seed"_a, "tokens"_a.none(),
+      .def("run", &run_next, "plan"_a, "scores"_a.none(), "is_read"_a, "seed"_a, "tokens"_a.none(),
            "mask"_a.none(), "on_fault"_a,
            "The tokens of `run` at the next position, or None, with no position used, as there.")
       .def_prop_rw(
