@@ -1,16 +1,21 @@
 """Which tests are `slow`. `make test` leaves them to `make test-all`, and keeps every feature."""
 
+import re
+
 # Other builds of the native core: without AVX2, under a sanitizer, or in qemu.
 BUILDS = {"baseline", "sanitized", "races", "no-avx", "neon", "neon-gcc"}
 GPUS = {"metal", "cuda"}
 
-# Paths under tests/. All that start so are slow.
+# Names under tests/. All that start so are slow.
 SLOW = (
     "categorical/test_metal.py",
     "categorical/test_transforms.py",
     "conformance/test_properties.py",
     "cuda/",
     "gpu/",
+    "kit/test_check_sampler.py::test_a_16_bit_index_is_caught",
+    "kit/test_check_sampler.py::test_a_mask_that_stops_at_65536_is_caught",
+    "kit/test_check_sampler.py::test_no_false_alarms",
     "metal/",
     "mlx_lm/test_distributed.py",
     "server/test_command.py",
@@ -22,7 +27,7 @@ SLOW = (
     "test_types.py",
 )
 # Emulated kernels take long to compile and to run, so only these stand for the GPUs.
-QUICK = ("conformance/test_known_answers.py", "cuda/test_tensors.py", "metal/test_lazy.py")
+QUICK = re.compile(r"conformance/test_known_answers.*bfloat16|cuda/test_tensors|metal/test_lazy")
 
 
 def is_slow(item):
@@ -31,4 +36,4 @@ def is_slow(item):
     names = {value for value in values if isinstance(value, str)}
     if names & BUILDS or item.get_closest_marker("model"):
         return True
-    return not path.startswith(QUICK) and (path.startswith(SLOW) or bool(names & GPUS))
+    return not QUICK.match(path) and (path.startswith(SLOW) or bool(names & GPUS))
