@@ -34,6 +34,7 @@ TARGETS = {
     "T=1.5, p=0.95": Target(16, 12, None),
     FLAT: Target(36, 25, None),
 }
+CAUSAL_PASSES = {"p=0.95": 8, "T=1.5, p=0.95": 30}  # at most, on SmolLM2's wider distributions
 
 
 def main(options: Options) -> None:
@@ -53,7 +54,9 @@ def main(options: Options) -> None:
 
     small = model_rows(options, SMOLLM)
     report.heading(f"On SmolLM2-135M's rows of {small.shape[1]:,} scores", 3)
-    _print_times({name: _race(options, small, SETTINGS[name]) for name in results if name != FLAT})
+    causal = {name: _race(options, small, SETTINGS[name]) for name in results if name != FLAT}
+    report.table(["Setting", "µs", "Times one max pass"], _causal_lines(causal))
+    _print_times(causal)
 
     if options == Options():  # a part of the run must not replace the chart of the whole
         from benchmarks import chart
@@ -83,6 +86,13 @@ def _against_targets(results: Results) -> Iterator[list[str]]:
             lead, least = timings[peer].median / ours, wanted.get(peer, target.frameworks)
             cells.append(number(lead) if least is None else at_least(lead, least))
         yield cells
+
+
+def _causal_lines(results: Results) -> Iterator[list[str]]:
+    for name, timings in results.items():
+        ours, target = timings[OURS].median, CAUSAL_PASSES.get(name)
+        passes = ours / max_pass.limit(timings)
+        yield [name, microseconds(ours), at_most(passes, target) if target else number(passes)]
 
 
 def _print_times(results: Results) -> None:
