@@ -267,6 +267,11 @@ class Sampler:
         if by_prompt:
             if seed is None:
                 raise ValueError("by_prompt makes runs repeat, so it needs a seed, but has none")
+            if written and stream is None:
+                raise ValueError(
+                    "by_prompt would count a resumed prompt as a new sample, so generated= needs "
+                    "stream=: pass the stream that the earlier run reported"
+                )
             seed = prompt_seed(seed, ids)
             own_stream = self._prompts.take(seed) if stream is None else own_stream
         generation = Generation(self, self._engine, ids, seed, own_stream, grammar)

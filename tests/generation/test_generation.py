@@ -256,6 +256,9 @@ def test_by_prompt_follows_the_prompt_and_how_often_it_was_seen():
     replay = sampler.start([1], by_prompt=True, stream=1)
     assert run(replay, 12) == a1 == run(sampler.start([1], seed=replay.seed, stream=1), 12)
     assert replay.seed == 7026320614825720818  # a known answer
+    assert run(sampler.start([1], by_prompt=True, stream=1, generated=a1[:5]), 7)[-7:] == a1[5:]
+    with pytest.raises(ValueError, match="generated= needs stream="):
+        sampler.start([1], by_prompt=True, generated=a1[:5])
     assert texts(pickle.loads(pickle.dumps(sampler)), [[1]]) == texts(sampler, [[1]]) != [a1]
     sampler.reset()
     assert texts(sampler, [[1]]) == [a0]

@@ -163,7 +163,7 @@ def test_generated_resumes_rows_of_different_lengths(model, encode, hooks):
     sampler = ts.Sampler(stages=[*hooks, ts.FrequencyPenalty(-1), ts.TopP(0.9)], seed=1)
     inputs, options = encode("a", "bcd"), {"num_return_sequences": 2}
     rows = through_generate(model, sampler, inputs, **options)
-    generated = [row[:length] for length, row in enumerate(rows)]
+    generated = [row[:length] or None for length, row in enumerate(rows)]
     resumed = through_generate(model, sampler, inputs, 5, generated=generated, **options)
     assert resumed == [row[length : length + 5] for length, row in enumerate(rows)]
 
@@ -192,6 +192,7 @@ def test_generated_resumes_with_drafts_an_encoder_and_a_processor(model, t5, enc
         ({"generated": "text"}, TypeError, "generated"),
         ({"generated": [[1]]}, ValueError, "generated must have one for each of the 2 prompts"),
         ({"generated": [1], "position_ids": torch.zeros(2, 1)}, ValueError, "extend position_ids"),
+        ({"generated": [1], "by_prompt": True, "seeds": 1}, ValueError, "generated= needs stream="),
         ({"by_prompt": 1}, TypeError, "by_prompt must be True or False"),
         ({"return_details": 1}, TypeError, "return_details must be True or False"),
     ],

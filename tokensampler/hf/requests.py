@@ -124,7 +124,9 @@ class Requests:
         prompts = list(map(_before, histories, generated))
         seeds, streams = self._keys(samplers, copies)
         if self.by_prompt:
-            seeds, streams = _keys_by_prompt(samplers, sources or prompts, seeds, streams)
+            seeds, streams = _keys_by_prompt(
+                samplers, sources or prompts, generated, seeds, streams
+            )
         fresh = self.fresh_seed(scores) if None in seeds else 0
         rows = [
             Row(sampler, prompt, list(ids), fresh if seed is None else seed, stream or 0, grammar)
@@ -242,7 +244,7 @@ def _generated(generated: Ids | None) -> tuple[int, ...] | list[tuple[int, ...]]
         return tuple(ts.Sampler().start(generated=ids).tokens)
 
     given = _plain(generated)
-    if isinstance(given, list) and given and isinstance(_plain(given[0]), list):
+    if isinstance(given, list) and given and isinstance(_plain(given[0]), list | None):
         return [checked(each) for each in given]
     return checked(given)
 
@@ -282,6 +284,7 @@ def _before(history: list[int], generated: tuple[int, ...]) -> list[int]:
 def _keys_by_prompt(
     samplers: list[ts.Sampler],
     prompts: list[list[int]],
+    generated: list[tuple[int, ...]],
     seeds: list[int | None],
     streams: list[int | None],
 ) -> tuple[list[int | None], list[int | None]]:
@@ -290,9 +293,10 @@ def _keys_by_prompt(
             "by_prompt=True needs the token ids of each prompt, but the model was given only "
             "embeddings, images or audio: pass a seed for each prompt instead"
         )
+    rows = zip(samplers, prompts, generated, seeds, streams, strict=True)
     started = [
-        sampler.start(prompt, seed=seed, stream=stream, by_prompt=True)
-        for sampler, prompt, seed, stream in zip(samplers, prompts, seeds, streams, strict=True)
+        sampler.start(prompt, seed=seed, stream=stream, generated=ids, by_prompt=True)
+        for sampler, prompt, ids, seed, stream in rows
     ]
     return [each.seed for each in started], [each.stream for each in started]
 

@@ -25,7 +25,7 @@ def batch_generate(
     *,
     seeds: Sequence[int] | None = None,
     stream: int | Sequence[int] | None = None,
-    generated: Sequence[Ids] | None = None,
+    generated: Sequence[Ids | None] | None = None,
     by_prompt: bool = False,
     grammar: Constraint | Sequence[Constraint | None] | None = None,
     max_tokens: int | Sequence[int] = 128,
@@ -171,10 +171,10 @@ def _check_vocabulary(model: nn.Module, prompts: list[list[int]]) -> None:
         raise ValueError(f"prompts must hold ids below the model's {size}, but hold {highest}")
 
 
-def _for_each_prompt(name: str, lists: Sequence[Ids] | None, count: int) -> list[list[int]]:
+def _for_each_prompt(name: str, lists: Sequence[Ids | None] | None, count: int) -> list[list[int]]:
     if lists is None:
         return [[] for _ in range(count)]
-    checked = [_ids(f"each of {name}", ids) for ids in lists]
+    checked = [[] if ids is None else _ids(f"each of {name}", ids) for ids in lists]
     if len(checked) != count:
         raise ValueError(f"{name} must be for {count} prompts, but is for {len(checked)}")
     return checked
