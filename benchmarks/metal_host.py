@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.sample_utils import make_sampler
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 import tokensampler as ts
 from benchmarks import report
@@ -21,6 +21,7 @@ WIDTH = 1000  # building a graph costs the same at any width
 ROWS = 8
 CARD = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 PEER = "mlx-lm, T=0.7 k=50 p=0.9"
+PENALTY_PEER = "mlx-lm, with a repetition penalty"
 MIXED_PEER = f"mlx-lm, a sampler for each of {ROWS} rows"
 
 
@@ -84,6 +85,8 @@ def _calls() -> dict[str, tuple[Callable[[], object], str, float | None]]:
     greedy, seeded_greedy = ts.Sampler(temperature=0), ts.Sampler(temperature=0, seed=0)
     generation, alone = seeded.start(), [seeded.start()]
     penalized = seeded.replace(repetition_penalty=1.1, penalty_window=64).start(range(500))
+    (penalty,) = make_logits_processors(repetition_penalty=1.1, repetition_context_size=64)
+    history = mx.array(np.arange(500))
     mixed = [ts.Sampler(**settings, seed=i).start() for i, settings in enumerate(each)]
     return {
         PEER: (lambda: peer(row), PEER, None),
@@ -92,8 +95,10 @@ def _calls() -> dict[str, tuple[Callable[[], object], str, float | None]]:
         "greedy, seeded": (lambda: seeded_greedy(row), PEER, 0.5),
         "greedy, unseeded": (lambda: greedy(row), PEER, 0.5),
         "Generation.step": (lambda: generation.step(row), PEER, 1.5),
-        "Generation.step, with a repetition penalty": (lambda: penalized.step(row), PEER, None),
         "ts.step, one request": (lambda: ts.step(alone, row), PEER, 1.5),
+        # Its processor writes to the scores, so it gets an array of its own.
+        PENALTY_PEER: (lambda: peer(penalty(history, mx.array(row))), PENALTY_PEER, None),
+        "Generation.step, with that penalty": (lambda: penalized.step(row), PENALTY_PEER, 1.5),
         MIXED_PEER: (
             lambda: mx.concatenate([peers[i](batch[i : i + 1]) for i in range(ROWS)]),
             MIXED_PEER,

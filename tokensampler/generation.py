@@ -10,6 +10,7 @@ from tokensampler.arrays import (
     Array,
     adopted,
     check_shape,
+    dtype_name,
     find_framework,
     framework_of,
     to_numpy,
@@ -357,6 +358,8 @@ def step(
         )
     if not generations:
         return tokens_like(np.empty(0, np.int64), scores)
+    if len(generations) == 1 and mask is None:
+        return generations[0].step(scores)
     masks = masks_for_rows(mask, len(generations), generations[0]._engine.backend == "cuda")
     rows = [each._row(scores, masks[i], i) for i, each in enumerate(generations)]
     outcome = run_rows(rows, scores, framework)
@@ -383,4 +386,6 @@ def _as_array(ids: object) -> Array:
 def _are_few_ids(array: Array) -> bool:
     shape = tuple(array.shape)
     is_one_sequence = len(shape) < 2 or shape[:-1] == (1,)
-    return is_one_sequence and "int" in str(array.dtype) and sum(shape) <= _LONGEST_LAZY_APPEND
+    dtype = dtype_name(array)
+    joins_int64 = "int" in dtype and dtype != "uint64"
+    return is_one_sequence and joins_int64 and sum(shape) <= _LONGEST_LAZY_APPEND

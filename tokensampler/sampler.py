@@ -349,16 +349,18 @@ class Sampler:
         """
         if last:
             scores = _last_position(scores)
-        if type(scores) is not np.ndarray and is_compiling():
-            from tokensampler import torch_ops
+        if type(scores) is not np.ndarray:
+            if is_compiling():
+                from tokensampler import torch_ops
 
-            return torch_ops.draw(
-                self, scores, position=position, seed=seed, stream=stream, tokens=tokens,
-                mask=mask, state=state, logprobs=logprobs, probs=probs, model_logprob=model_logprob,
-            )  # fmt: skip
+                return torch_ops.draw(
+                    self, scores, position=position, seed=seed, stream=stream, tokens=tokens,
+                    mask=mask, state=state, logprobs=logprobs, probs=probs,
+                    model_logprob=model_logprob,
+                )  # fmt: skip
+            scores = adopted(scores)
         if state is None and self._chain.memory:
             self._check_first(position)
-        scores = adopted(scores)
         want = None if logprobs is None and not probs else want_for(logprobs, probs, scores)
         seed = self._seed if seed is None else seed
         outcome = self._engine.run(scores, seed, stream, position, None, tokens, mask, state, want)

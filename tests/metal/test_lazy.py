@@ -90,6 +90,28 @@ def test_repeated_calls_take_the_short_way_to_the_same_tokens(monkeypatch, name,
     assert tokens("auto") == tokens("cpu")
 
 
+@pytest.mark.parametrize("name", ["penalties", "DRY", "late edit", "generated only", "bans"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_history_takes_the_short_way_too(monkeypatch, name, temperature):
+    def tokens(backend):
+        stages = [ts.AllowedTokens(range(4990, 4995)), *CHAINS[name], ts.Temperature(temperature)]
+        sampler = ts.Sampler(stages=stages, seed=3, backend=backend)
+        sampler.start().step(lazy(SCORES[0, 0]))
+        generations = [sampler.start(), sampler.start(HISTORY[0, :14], stream=5)]
+        with monkeypatch.context() as patch:
+            patch.setattr(Call, "run", lambda *_: pytest.fail("the long way"))
+            drawn = [x.step(lazy(row)) for row in SCORES[:, 1] for x in generations]
+            generations[1].rewind(1)
+            generations[1].append(lazy(np.array([4991, 4993], np.uint32)))
+            drawn += [x.step(lazy(row[None])) for row in SCORES[0] for x in generations]
+        assert backend == "cpu" or not any(map(is_scheduled, drawn))
+        generations[0].append(lazy(np.array([4990], np.uint64)))
+        generations[0].step(lazy(SCORES[1, 0]))
+        return [x.tokens for x in generations]
+
+    assert tokens("auto") == tokens("cpu")
+
+
 @pytest.mark.parametrize(
     "key", [{"seed": -1}, {"seed": 2**64}, {"stream": 2**32}, {"position": -1}, {"position": True}]
 )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tokensampler.arrays import Array
+from tokensampler.arrays import Array, Framework
 from tokensampler.backends.request import Request
 from tokensampler.plan import Batch, Outcome, Plan, Want
 
@@ -18,12 +18,23 @@ class Backend(Protocol):
         """What a hook sees, as `Outcome.tempered_scores` in the request's framework; the status."""
 
 
+class LazyHistory(Protocol):
+    def on_device(self, framework: Framework, like: Array) -> Array:
+        """One request's ids [length] beside `like`, with nothing evaluated."""
+
+
 class Replay(Protocol):
     """Lazy tokens and statuses for little Python, or None if the call has to go the whole way."""
 
     def draw(
-        self, scores: Array, seed: object, stream: object, position: object
-    ) -> Outcome | None: ...
+        self,
+        scores: Array,
+        seed: object,
+        stream: object,
+        position: object,
+        past: LazyHistory | None,
+    ) -> Outcome | None:
+        """With `past` there is one row, and its last `position` ids were generated."""
 
     def draw_rows(
         self, scores: Array, seeds: Sequence[int], streams: Sequence[int], positions: Sequence[int]
@@ -47,7 +58,7 @@ class Gpu(Backend, Protocol):
         """Why the CPU has to run this call, or None. `asked` is False under "auto"."""
 
     def replay(self, plans: tuple[Plan, ...], asked: bool) -> Replay | None:
-        """For calls on its framework's arrays with no history and no mask."""
+        """For calls on its framework's arrays with no mask."""
 
     def run_rows(self, plans: Sequence[Plan], request: Request, want: Want) -> Outcome:
         """As `run`, for scores [rows, V] with a plan for each row and no per-row settings.

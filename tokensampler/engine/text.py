@@ -22,6 +22,10 @@ class LazyIds:
         self.array = ids.clone() if hasattr(ids, "clone") else copy.copy(ids)
         self._on_host: NDArray[Any] | None = None
 
+    def alone(self, place: int) -> Array:
+        """One of the ids as an array [1], still on the device."""
+        return self.array if self.array.shape == (1,) else self.array.reshape(-1)[place : place + 1]
+
     def item(self, place: int) -> int:
         if self._on_host is None:
             self._on_host = to_numpy(self.array)
@@ -65,7 +69,7 @@ class Text:
         if have < known or not parts:
             parts.append(framework.from_numpy(self.known.array(have), like))
         new = self.pending[max(have - known, 0) :]
-        parts += [ids.array.reshape(-1)[i : i + 1] for ids, i in new]
+        parts += [ids.alone(place) for ids, place in new]
         self._on_device = framework.join(parts)
         return self._on_device
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, to_numpy
 from tokensampler.backends.gpu import sequence, tables
-from tokensampler.backends.gpu.kernel import PADDED_WIDTH
 from tokensampler.backends.gpu.launcher import Constant, Launcher
 from tokensampler.backends.gpu.program import Program
 from tokensampler.backends.request import Request, table
@@ -53,8 +52,7 @@ class Call:
             history = self.history
             if history is None:
                 history = tables.history_table(launcher, [], (), 0)
-            # A power of two, so that a growing history seldom changes the shapes.
-            width = max(min(1 << (history.shape[1] - 1).bit_length(), program.window), PADDED_WIDTH)
+            width = sequence.recall_width(history, program.window)
             inputs += launcher.run(sequence.recall, width, history, reuse=False)
             inputs.append(self.generated)
         inputs += map(self._per_row, program.tables(layout, width, tempered))

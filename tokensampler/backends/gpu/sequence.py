@@ -157,6 +157,12 @@ def _edit(launcher: Launcher, inputs: Sequence[Array]) -> Array:
     return launcher.launch(variant, inputs, [shape], (-(-width >> TILE_BITS), rows))[0]
 
 
+def recall_width(history: Array, window: int) -> int:
+    """A power of two up to the window, so that a growing history seldom changes the shapes."""
+    length: int = history.shape[1]
+    return max(min(1 << (length - 1).bit_length(), window), PADDED_WIDTH)
+
+
 def recall(launcher: Launcher, width: int, history: Array) -> Sequence[Array]:
     """The last `width` tokens of each history, newest first."""
     inputs, rows = [history, launcher.constant(_width_table(width))], len(history)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokensampler.arrays import Array, dtype_name, framework_of
 from tokensampler.arrays.tracing import is_traced, mlx
-from tokensampler.backends.base import Gpu
+from tokensampler.backends.base import Gpu, LazyHistory
 from tokensampler.backends.gpu import sequence, tables
 from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
 from tokensampler.backends.gpu.launcher import Function, Launcher
@@ -35,22 +35,32 @@ class _OfThread(threading.local):
 
 
 class Replay:
-    """For one plan, or a plan for each row. It takes no history, no mask and no lazy key.
+    """For one plan, or a plan for each row. It takes no mask and no lazy key.
 
     Where it gives None, the call has to go the whole way, and nothing has happened.
     """
 
     def __init__(self, gpu: Gpu, plans: tuple[Plan, ...], asked: bool) -> None:
         self._gpu, self._plans, self._asked = gpu, plans, asked
-        self._mx, self._fresh_seed = mlx(), framework_of(mlx().array(0)).fresh_seed
+        self._mx, self._framework = mlx(), framework_of(mlx().array(0))
+        self._window = program_for(plans).window
         self._thread = _OfThread()
 
-    def draw(self, scores: Array, seed: object, stream: object, position: object) -> Outcome | None:
+    def draw(
+        self,
+        scores: Array,
+        seed: object,
+        stream: object,
+        position: object,
+        past: LazyHistory | None,
+    ) -> Outcome | None:
         number = 0 if stream is None else stream
         if type(number) is not int or type(position) is not int or number >> 32 or position >> 64:
             return None
         if seed is not None and (type(seed) is not int or seed >> 64):
             return None
+        if past is not None:
+            return None if seed is None else self._draw_after(past, scores, seed, number, position)
         ready = self._find(scores, stream is None)
         if ready is None:
             return None
@@ -74,45 +84,57 @@ class Replay:
             words.extend((*key, 0, 0, 0, 0, 0))
         return _replayed(ready, scores, self._mx.array(words))
 
+    def _draw_after(self, past: LazyHistory, scores: Array, *key: int) -> Outcome | None:
+        if not self._find(scores, False, PADDED_WIDTH):  # then the ids are not wanted on the GPU
+            return None
+        ids = LAUNCHER.widened(tables.flat(past.on_device(self._framework, scores)), -1)
+        width = sequence.recall_width(ids, self._window)
+        ready = self._find(scores, False, width)
+        if ready is None or is_traced(scores, ids):
+            return None
+        words = self._mx.array(array("Q", (*key, 0, 0, 0, 0, 0)))
+        return _replayed(ready, scores, words, *sequence.recall(LAUNCHER, width, ids))
+
     def _take_seed(self) -> int | None:
         try:
-            return self._fresh_seed()
+            return self._framework.fresh_seed()
         except ValueError:  # the generator's state is traced
             return None
 
-    def _find(self, scores: Array, numbered: bool) -> _Ready | None:
+    def _find(self, scores: Array, numbered: bool, width: int = 0) -> _Ready | None:
+        """`width` is that of the recalled history, or 0 without one."""
         if not (self._asked or self._mx.default_device() == device.find()):
             return None
-        known, key = self._thread.ready, (scores.shape, scores.dtype, numbered)
+        known, key = self._thread.ready, (scores.shape, scores.dtype, numbered, width)
         try:
             return known[key]
         except KeyError:
             if len(known) >= MOST_GRAPHS:
                 known.clear()
-            return known.setdefault(key, self._prepare(scores, numbered))
+            return known.setdefault(key, self._prepare(scores, numbered, width))
 
-    def _prepare(self, scores: Array, numbered: bool) -> _Ready | None:
+    def _prepare(self, scores: Array, numbered: bool, width: int) -> _Ready | None:
         program, shape = program_for(self._plans), scores.shape
         if not (shape and scores.size and shape[-1] < VOCABULARY_LIMIT):
             return None
         if dtype_name(scores) not in FORMATS or program.shape not in ((), shape[:-1]):
             return None
         request = Request(scores, framework_of(scores))
-        if program.lacking or program.window:
+        if program.lacking or bool(program.window) != bool(width):
             return None
         if self._gpu.declines(self._plans, request, Want(), self._asked):
             return None
         layout = program.layout(False, ("tokens", "statuses"))
-        programs = [LAUNCHER.constant(table) for table in program.tables(layout, 0, False)]
+        programs = [LAUNCHER.constant(table) for table in program.tables(layout, width, False)]
         how = layout, numbered and program.is_random
-        graph = LAUNCHER.graph(_draw, how, shape, *(table.shape for table in programs))
+        graph = LAUNCHER.graph(_draw, how, shape, (width,), *(table.shape for table in programs))
         keys = None if program.is_random else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
         return _Ready(graph, programs, keys, LAUNCHER.graphs.builds)
 
 
-def _replayed(ready: _Ready, scores: Array, words: Array) -> Outcome | None:
+def _replayed(ready: _Ready, scores: Array, words: Array, *recent: Array) -> Outcome | None:
     graph, programs, _, builds = ready
-    token, status, receipt = graph(scores, words, *programs)
+    token, status, receipt = graph(scores, words, *recent, *programs)
     if builds:  # as it always does for traced scores
         builds.clear()
         if is_traced(scores):
@@ -121,7 +143,7 @@ def _replayed(ready: _Ready, scores: Array, words: Array) -> Outcome | None:
 
 
 def _draw(
-    launcher: Launcher, how: tuple[Layout, bool], scores: Array, words: Array, *programs: Array
+    launcher: Launcher, how: tuple[Layout, bool], scores: Array, words: Array, *others: Array
 ) -> list[Array]:
     """The token, the status, and the table of keys, which serves as a receipt."""
     (layout, numbered), rows = how, scores.shape[:-1]
@@ -130,7 +152,9 @@ def _draw(
         numbers = np.arange(math.prod(rows), dtype=np.uint64)
         streams = launcher.upload(numbers[:, None].repeat(PADDED_WIDTH, axis=1))
     table = launcher.widened(tables.flat(scores), -np.inf)
-    token, status = sequence.run(launcher, layout, table, keys, streams, keys, *programs)
+    if layout.has_history:  # the position is also the number of tokens generated
+        others = others[0], keys, *others[1:]
+    token, status = sequence.run(launcher, layout, table, keys, streams, keys, *others)
     if len(rows) != 1:
         status = status.reshape(rows)
         token = mlx().depends(token.reshape(rows), status)

@@ -26,17 +26,18 @@ float logprob(uint64_t weight, uint64_t mass) {
 }
 
 nb::tuple logprobs(nb::handle outcome, size_t count) {
-  const nb::object mass_array = outcome.attr("mass"), ids_array = outcome.attr("top_ids");
+  const nb::object mass_array = outcome.attr(TS_NAME("mass")),
+                   ids_array = outcome.attr(TS_NAME("top_ids"));
   PyArrayObject* const masses = as_array(mass_array);
   if (!masses) throw nb::value_error("the outcome has no mass");
   const int rank = PyArray_NDIM(masses);
   const size_t rows = PyArray_SIZE(masses);
   const size_t found = as_array(ids_array) && rows ? PyArray_SIZE(as_array(ids_array)) / rows : 0;
   const uint64_t* const mass = items<uint64_t>(mass_array, rows);
-  const uint64_t* const weight = items<uint64_t>(outcome.attr("weight"), rows);
+  const uint64_t* const weight = items<uint64_t>(outcome.attr(TS_NAME("weight")), rows);
   const int64_t* const ids = found ? items<int64_t>(ids_array, rows * found) : nullptr;
   const uint64_t* const weights =
-      found ? items<uint64_t>(outcome.attr("top_weights"), rows * found) : nullptr;
+      found ? items<uint64_t>(outcome.attr(TS_NAME("top_weights")), rows * found) : nullptr;
 
   npy_intp shape[NPY_MAXDIMS + 1];
   *std::copy_n(PyArray_DIMS(masses), rank, shape) = count;

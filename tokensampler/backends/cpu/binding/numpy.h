@@ -13,6 +13,13 @@
 
 #include <vector>
 
+// An attribute's name, made once. As a C string it would be decoded and hashed at each use.
+#define TS_NAME(text)                                                      \
+  [] {                                                                     \
+    static const nanobind::handle name = PyUnicode_InternFromString(text); \
+    return name;                                                           \
+  }()
+
 namespace tokensampler {
 
 namespace nb = nanobind;

@@ -16,7 +16,7 @@ using StepFields = std::tuple<int, int, std::vector<int32_t>, std::vector<double
 
 // These live as long as the process.
 PyTypeObject* outcome_type;
-PyObject *no_arguments, *token_name, *status_name;
+PyObject* no_arguments;
 
 void make_plan(Plan* place, const std::vector<StepFields>& steps, std::vector<double> settings,
                size_t settings_rows, size_t reach, bool needs_history) {
@@ -82,31 +82,33 @@ class Result {
 
   // An array with the leading shape of the scores, and then this many items if that is not 0.
   template <class T>
-  void add(const char* name, T*& items, size_t each = 0) {
+  void add(nb::handle name, T*& items, size_t each = 0) {
     npy_intp shape[NPY_MAXDIMS];
     *std::copy_n(scores_.shape, scores_.rank - 1, shape) = each;
     object.attr(name) = new_array(scores_.rank - !each, shape, items);
   }
 
   void add_wanted(nb::handle want) {
-    const auto wants = [=](const char* name) { return want.attr(name).is(Py_True); };
-    if (wants("mass")) {
-      add("mass", places_.mass), add("weight", places_.weight), add("cut", places_.cut);
+    const auto wants = [=](nb::handle name) { return want.attr(name).is(Py_True); };
+    if (wants(TS_NAME("mass"))) {
+      add(TS_NAME("mass"), places_.mass);
+      add(TS_NAME("weight"), places_.weight);
+      add(TS_NAME("cut"), places_.cut);
     }
-    if ((places_.top = nb::cast<size_t>(want.attr("top")))) {
-      add("top_ids", places_.top_ids, places_.top);
-      add("top_weights", places_.top_weights, places_.top);
+    if ((places_.top = nb::cast<size_t>(want.attr(TS_NAME("top"))))) {
+      add(TS_NAME("top_ids"), places_.top_ids, places_.top);
+      add(TS_NAME("top_weights"), places_.top_weights, places_.top);
     }
-    if (wants("weights")) add("weights", places_.weights, scores_.width());
-    if (wants("scores")) {
-      add("scores", places_.scores, scores_.width()), add("temperature", places_.temperature);
+    if (wants(TS_NAME("weights"))) add(TS_NAME("weights"), places_.weights, scores_.width());
+    if (wants(TS_NAME("scores"))) {
+      add(TS_NAME("scores"), places_.scores, scores_.width());
+      add(TS_NAME("temperature"), places_.temperature);
     }
-    if (wants("surprise")) add("surprise", places_.surprise);
-    if (wants("spread")) add("entropy", places_.entropy), add("kept", places_.kept);
-  }
-
-  void set(PyObject* name, nb::handle value) {
-    if (PyObject_SetAttr(object.ptr(), name, value.ptr())) throw nb::python_error();
+    if (wants(TS_NAME("surprise"))) add(TS_NAME("surprise"), places_.surprise);
+    if (wants(TS_NAME("spread"))) {
+      add(TS_NAME("entropy"), places_.entropy);
+      add(TS_NAME("kept"), places_.kept);
+    }
   }
 
   const nb::object object;
@@ -129,11 +131,12 @@ nb::object run_call(nb::handle plans, nb::handle scores, bool is_read, nb::handl
     return nb::none();
   }
   Result result(job.batch.scores, job.outcome);
-  if (read.has_memory()) result.add("state", job.outcome.state);
+  if (read.has_memory()) result.add(TS_NAME("state"), job.outcome.state);
   if (!want.is_none()) result.add_wanted(want);
   Drawn drawn(job);
   drawn.run(on_fault);
-  result.set(token_name, drawn.tokens()), result.set(status_name, drawn.statuses());
+  result.object.attr(TS_NAME("token")) = drawn.tokens();
+  result.object.attr(TS_NAME("status")) = drawn.statuses();
   return result.object;
 }
 
@@ -177,8 +180,6 @@ void bind_sampler(nb::module_& module) {
   nb::object type = nb::module_::import_("tokensampler.plan").attr("Outcome");
   outcome_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   no_arguments = PyTuple_New(0);
-  token_name = PyUnicode_InternFromString("token");
-  status_name = PyUnicode_InternFromString("status");
 
   nb::class_<Plan>(module, "Plan", "A plan.Plan, converted once.")
       .def("__init__", &make_plan, "steps"_a, "settings"_a, "settings_rows"_a, "reach"_a,
