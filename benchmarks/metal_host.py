@@ -11,7 +11,7 @@ import tokensampler as ts
 from benchmarks import report
 from benchmarks.options import Options
 from benchmarks.report import NOT_RUN, at_most, microseconds, number
-from benchmarks.timing import race
+from benchmarks.timing import Contestant, race
 from tests.emulator import metal_device
 from tests.emulator.device import Device
 from tokensampler.backends.metal.launcher import LAUNCHER
@@ -29,9 +29,10 @@ def main(options: Options) -> None:
     report.heading("The host's cost of a lazy call on Metal")
     report.paragraph(
         "Median microseconds from a call to its lazy token, and the ratio to mlx-lm's sampler. "
-        "Calls follow one another with no evaluation, so no GPU is timed. In the first two columns "
-        "each kernel is an operation of MLX's graph; without a Mac, the emulator provides it. In "
-        "the last two, which have the targets and need the emulator, kernel calls are stubbed."
+        "Tokens are evaluated between the timed calls, and no GPU is timed. In the first two "
+        "columns each kernel is an operation of MLX's graph; without a Mac, the emulator provides "
+        "it, and its own evaluation leaves the caches cold. In the last two, which have the "
+        "targets and need the emulator, kernel calls are stubbed."
     )
     with metal_device() as emulator:
         whole = _timings(options, emulator, False)
@@ -51,6 +52,18 @@ def _forget_graphs() -> None:
     shared_replay.cache_clear()
 
 
+def _in_a_loop(call: Callable[[], object]) -> Contestant:
+    """Each token is evaluated before the next call, so that bad rows are looked for as usual."""
+    tokens: list[object] = []
+
+    def prepare(_: int) -> Callable[[], object]:
+        mx.eval(tokens)
+        tokens.clear()
+        return lambda: tokens.append(call())
+
+    return prepare
+
+
 def _timings(
     options: Options, emulator: Device | None, is_stubbed: bool
 ) -> dict[str, tuple[float, float, float | None]]:
@@ -61,8 +74,8 @@ def _timings(
     with stubbed() if is_stubbed else contextlib.nullcontext():
         for call, _, _ in [*calls.values()] * 2:  # the graphs are built
             call()
-    with stubbed():  # a generation does evaluate tokens that are 64 steps old
-        contestants = {name: lambda _, call=call: call for name, (call, _, _) in calls.items()}
+    with stubbed():
+        contestants = {name: _in_a_loop(call) for name, (call, _, _) in calls.items()}
         timings = race(contestants, options.size(2000, 2), turn=50)
     _forget_graphs()
     return {
