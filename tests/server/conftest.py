@@ -26,12 +26,13 @@ def lm():
     return tiny_mlx_lm()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     return save_all(tmp_path_factory.mktemp("models"))
 
 
-@pytest.fixture(scope="package")
+# A server takes seconds to start, and a worker's files of this package are not run in a row.
+@pytest.fixture(scope="session")
 def client(folders, tmp_path_factory):
     """For a server with the default settings, which loads any of the models on request."""
     with watched(tmp_path_factory.mktemp("plain"), folders, SERVERS["plain"]) as client:
@@ -39,7 +40,7 @@ def client(folders, tmp_path_factory):
         assert client.send("/health").status == 200
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def guarded(folders, tmp_path_factory):
     """For a server of the agent model alone, with a key from the environment and low limits."""
     flags = (
