@@ -52,10 +52,13 @@ class Engine:
         The native core reads the usual forms of them as they are. A request is built only for
         hooks, for another back end, or for forms that have to be checked or broadcast first.
         """
-        replay = self._replays.get(type(scores)) if self._replays else None
-        if replay and mask is state is want is None and (tokens is None or type(tokens) is Text):
-            outcome = replay.draw(scores, seed, stream, position, tokens)
-            if outcome:
+        if self._replays and mask is None and state is None and want is None:
+            replay = self._replays.get(type(scores))
+            if (
+                replay
+                and (tokens is None or type(tokens) is Text)
+                and (outcome := replay.draw(scores, seed, stream, position, tokens))
+            ):
                 self.watch.follow(outcome)
                 return outcome
         plan, host = self.direct, None

@@ -43,7 +43,7 @@ class Replay:
     def __init__(self, gpu: Gpu, plans: tuple[Plan, ...], asked: bool) -> None:
         self._gpu, self._plans, self._asked = gpu, plans, asked
         self._mx, self._framework = mlx(), framework_of(mlx().array(0))
-        self._window = program_for(plans).window
+        self._program = program_for(plans)
         self._thread = _OfThread()
 
     def draw(
@@ -70,8 +70,7 @@ class Replay:
             return None if outcome and seed is None and self._take_seed() is None else outcome
         if seed is None and (is_traced(scores) or (seed := self._take_seed()) is None):
             return None
-        words = array("Q", (seed, number, position, 0, 0, 0, 0, 0))
-        return _replayed(ready, scores, self._mx.array(words))
+        return _replayed(ready, scores, self._mx.array(_words(seed, number, position)))
 
     def draw_rows(
         self, scores: Array, seeds: Sequence[int], streams: Sequence[int], positions: Sequence[int]
@@ -81,18 +80,18 @@ class Replay:
             return None
         words = array("Q")
         for key in zip(seeds, streams, positions, strict=True):
-            words.extend((*key, 0, 0, 0, 0, 0))
+            words += _words(*key)
         return _replayed(ready, scores, self._mx.array(words))
 
     def _draw_after(self, past: LazyHistory, scores: Array, *key: int) -> Outcome | None:
         if not self._find(scores, False, PADDED_WIDTH):  # then the ids are not wanted on the GPU
             return None
         ids = LAUNCHER.widened(tables.flat(past.on_device(self._framework, scores)), -1)
-        width = sequence.recall_width(ids, self._window)
+        width = sequence.recall_width(ids, self._program.window)
         ready = self._find(scores, False, width)
         if ready is None or is_traced(scores, ids):
             return None
-        words = self._mx.array(array("Q", (*key, 0, 0, 0, 0, 0)))
+        words = self._mx.array(_words(*key))
         return _replayed(ready, scores, words, *sequence.recall(LAUNCHER, width, ids))
 
     def _take_seed(self) -> int | None:
@@ -114,12 +113,12 @@ class Replay:
             return known.setdefault(key, self._prepare(scores, numbered, width))
 
     def _prepare(self, scores: Array, numbered: bool, width: int) -> _Ready | None:
-        program, shape = program_for(self._plans), scores.shape
+        program, shape = self._program, scores.shape
         if not (shape and scores.size and shape[-1] < VOCABULARY_LIMIT):
             return None
         if dtype_name(scores) not in FORMATS or program.shape not in ((), shape[:-1]):
             return None
-        request = Request(scores, framework_of(scores))
+        request = Request(scores, self._framework)
         if program.lacking or bool(program.window) != bool(width):
             return None
         if self._gpu.declines(self._plans, request, Want(), self._asked):
@@ -130,6 +129,11 @@ class Replay:
         graph = LAUNCHER.graph(_draw, how, shape, (width,), *(table.shape for table in programs))
         keys = None if program.is_random else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
         return _Ready(graph, programs, keys, LAUNCHER.graphs.builds)
+
+
+def _words(seed: int, stream: int, position: int) -> "array[int]":
+    """One row of a table of keys."""
+    return array("Q", (seed, stream, position, 0, 0, 0, 0, 0))
 
 
 def _replayed(ready: _Ready, scores: Array, words: Array, *recent: Array) -> Outcome | None:
