@@ -163,9 +163,10 @@ def test_generated_resumes_rows_of_different_lengths(model, encode, hooks):
     sampler = ts.Sampler(stages=[*hooks, ts.FrequencyPenalty(-1), ts.TopP(0.9)], seed=1)
     inputs, options = encode("a", "bcd"), {"num_return_sequences": 2}
     rows = through_generate(model, sampler, inputs, **options)
-    generated = [row[:length] or None for length, row in enumerate(rows)]
-    resumed = through_generate(model, sampler, inputs, 5, generated=generated, **options)
-    assert resumed == [row[length : length + 5] for length, row in enumerate(rows)]
+    for nothing in [], None:
+        generated = [row[:length] or nothing for length, row in enumerate(rows)]
+        resumed = through_generate(model, sampler, inputs, 5, generated=generated, **options)
+        assert resumed == [row[length : length + 5] for length, row in enumerate(rows)]
 
 
 def test_generated_resumes_with_drafts_an_encoder_and_a_processor(model, t5, encode):

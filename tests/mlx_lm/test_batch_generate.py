@@ -63,9 +63,10 @@ def test_a_batch_resumes_with_the_tokens_of_one_run(lm):
     sampler = ts.Sampler(stages=[ts.BannedTokens([EOS]), *CHAINS["history"]], seed=3)
     whole, cuts = batch(lm, PROMPTS, sampler), [5, 0, 23, 1]
     before = [tokens[:cut] for tokens, cut in zip(whole, cuts, strict=True)]
-    generated = [tokens or None for tokens in before]
-    rest = batch(lm, PROMPTS, sampler, [LENGTH - cut for cut in cuts], generated=generated)
-    assert [first + second for first, second in zip(before, rest, strict=True)] == whole
+    for nothing in [], None:
+        generated = [tokens or nothing for tokens in before]
+        rest = batch(lm, PROMPTS, sampler, [LENGTH - cut for cut in cuts], generated=generated)
+        assert [first + second for first, second in zip(before, rest, strict=True)] == whole
 
 
 def test_by_prompt_a_run_repeats_in_any_batches_and_a_repeated_prompt_differs(lm):
