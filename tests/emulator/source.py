@@ -37,6 +37,8 @@ class Source:
         )
         text = without_attributes(_INSTANCE.sub("", self.text)) + entry
         text = text.replace("TS_GROUP_VARIABLE threadgroup", "TS_GROUP_VARIABLE static")
+        # Each use of TS_SHAPE follows a `const`, and g++ refuses a second one.
+        text = text.replace("TS_SHAPE constant", "TS_SHAPE")
         text = re.sub(r"\b(const constant|constant const|constant)\b", "const", text)
         text = re.sub(r"\b(device|threadgroup|thread)\b", "", text)
         return f'#define THREADGROUP\n#include "metal.h"\n#line 1 "{self.name}"\n{text}\n'
