@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite("tests.conformance.harness")
 
 from tests.conformance import subjects  # noqa: E402
+from tests.emulator import emulate_metal_for_good  # noqa: E402
 from tests.support import tiers, versions  # noqa: E402
 from tokensampler import backends  # noqa: E402
 from tokensampler.backends.gpu.selfcheck import SelfCheck  # noqa: E402
@@ -20,6 +21,19 @@ if importlib.util.find_spec("hypothesis"):  # `make test-cuda` does without it
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-metal",
+        action="store_true",
+        help="make emulated Metal MLX's default device, also in the programs that tests start",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-metal"):
+        emulate_metal_for_good()
 
 
 @pytest.fixture(params=subjects.NAMES)

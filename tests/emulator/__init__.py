@@ -25,6 +25,8 @@ from tokensampler.backends.metal import device as metal
 REQUIRE_METAL = "TOKENSAMPLER_REQUIRE_METAL"
 REQUIRE_CUDA = "TOKENSAMPLER_REQUIRE_CUDA"
 
+_for_good = contextlib.ExitStack()
+
 
 @contextlib.contextmanager
 def metal_device():
@@ -88,6 +90,14 @@ def emulated_device(mode="plain", *, seed=0, rewrite=None):
             yield device
         finally:
             devices.pop()
+
+
+def emulate_metal_for_good():
+    """From now on this process and the Pythons that it starts have Metal, as a Mac's have."""
+    if not metal.available():
+        _for_good.enter_context(emulated_device())
+        paths = [str(build.HERE / "startup"), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @contextlib.contextmanager

@@ -71,7 +71,9 @@ def kernel_binary(text, mode, fuses):
     kernel_flags, scheduler_flags, link_flags = MODES[mode]
     scheduler = (HERE / "scheduler.cpp").read_text()
     # Metal fuses within a statement, and obeys a pragma. NVRTC fuses across statements too.
-    fusing = ("fast" if "__global__" in text else "on") if fuses else "off"
+    # g++ does not know that pragma, so it may not fuse Metal's text at all.
+    as_metal = "on" if "clang" in Path(compiler).name else "off"
+    fusing = ("fast" if "__global__" in text else as_metal) if fuses else "off"
     objects = [
         _object(compiler, ["-std=c++14", f"-ffp-contract={fusing}", *_KERNEL, *kernel_flags], text),
         _object(compiler, ["-std=c++17", "-O2", *scheduler_flags], scheduler),
@@ -79,8 +81,8 @@ def kernel_binary(text, mode, fuses):
     return _make(compiler, [*objects, *link_flags, "-Wl,-Bsymbolic"])
 
 
-def primitive_library(mx):
+def mlx_library(mx, file):
     compiler, root = need("g++", *CLANG), Path(mx.__file__).parent
     flags = ["-std=c++20", "-O0", "-DNDEBUG", f"-I{root / 'include'}"]
-    code = _object(compiler, flags, (HERE / "primitive.cpp").read_text(), mx.__version__)
+    code = _object(compiler, flags, (HERE / file).read_text(), mx.__version__)
     return _make(compiler, [code, "-shared", f"-L{root}/lib", "-lmlx", f"-Wl,-rpath,{root}/lib"])

@@ -63,7 +63,7 @@ def metal_kernel(name, input_names, output_names, source, header="", **settings)
             number = _numbers.setdefault(launch, len(_launches))
             if number == len(_launches):
                 _launches.append(launch)
-        _primitive().defer(ctypes.c_int64(number), _execute, *_handles(inputs), *_handles(outputs))
+        _primitive().defer(ctypes.c_int64(number), _execute, *handles(inputs), *handles(outputs))
         return outputs
 
     return call
@@ -82,12 +82,12 @@ def _fill(value, dtype):
 
 @functools.cache
 def _primitive():
-    library = ctypes.PyDLL(build.primitive_library(mx))
+    library = ctypes.PyDLL(build.mlx_library(mx, "primitive.cpp"))
     library.defer.restype = None
     return library
 
 
-def _handles(arrays):
+def handles(arrays):
     """The C++ arrays inside Python's. After its header, a nanobind object has their offset."""
     offsets = [ctypes.c_int32.from_address(id(x) + object.__basicsize__).value for x in arrays]
     assert all(0 < offset < mx.array.__basicsize__ for offset in offsets), "nanobind has changed"
