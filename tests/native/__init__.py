@@ -30,7 +30,7 @@ def runner(build):
         arrays = [*(getattr(batch, field.name) for field in dataclasses.fields(batch)), *outputs]
         arrays += rivals
         for step in plan.steps:
-            kind = np.int32([step.op, step.op.kind])
+            kind = np.int32([step.op.kind, *step.op.name.lower().encode()])
             arrays += kind, np.int32(step.ids), np.float64(step.values)
         driver.call(arrays, outputs)
         return outcome

@@ -1,11 +1,12 @@
 // The sampler's core as a program. Arrays come in the order of the fields of plan.Batch and
-// plan.Outcome, then rivals for the scores, the history and the mask, and then each step's op and
-// kind, ids and values.
+// plan.Outcome, then rivals for the scores, the history and the mask, and then each step's kind and
+// name, ids and values.
 //
 // With rivals, the call on one row is repeated at one position after another while they are copied
 // over its inputs. The token is then the greatest id that any of the calls reported.
 
 #include <algorithm>
+#include <string>
 
 #include "core/job.h"
 #include "core/threads.h"
@@ -87,7 +88,8 @@ int main() {
     Plan plan;
     for (size_t i = kFields + kRivals; i < a.size(); i += 3) {
       const int32_t* const kind = a[i].items<int32_t>();
-      plan.steps.emplace_back(Op(kind[0]), Kind(kind[1]), vector<int32_t>(a[i + 1]),
+      const std::string name(kind + 1, kind + a[i].count());
+      plan.steps.emplace_back(named(name), Kind(kind[0]), vector<int32_t>(a[i + 1]),
                               vector<double>(a[i + 2]));
     }
     Job job = {batch_of(&a[0]), outcome_of(&a[kBatchFields])};

@@ -13,12 +13,20 @@ from tokensampler.plan import SETTINGS_PER_STEP
 from tokensampler.reference.run import twin_of
 
 
-@pytest.mark.parametrize("table", [Op, Kind])
-def test_the_native_core_has_the_same_numbers(table):
+def test_the_native_core_has_the_same_kinds():
     header = (CPU / "core" / "plan.h").read_text(encoding="utf-8")
-    body = re.search(rf"enum class {table.__name__} {{(.*?)}}", header, re.DOTALL)[1]
+    body = re.search(r"enum class Kind {(.*?)}", header, re.DOTALL)[1]
     native = {name: int(number) for name, number in re.findall(r"k(\w+) = (\d+)", body)}
-    assert native == {each.name.title().replace("_", ""): each.value for each in table}
+    assert native == {kind.name.title(): kind.value for kind in Kind}
+
+
+def test_the_native_core_has_the_same_names():
+    """Its compiler cannot tell a misspelt name from a right one."""
+    files = [path for path in (CPU / "core").rglob("*") if path.suffix in (".h", ".cpp")]
+    text = "".join(path.read_text(encoding="utf-8") for path in files)
+    names = {op.name.lower() for op in Op}
+    assert set(re.findall(r'case named\("(.*?)"\)', text)) == names
+    assert set(re.findall(r'named\("(.*?)"\)', text)) == names
 
 
 @pytest.mark.parametrize("op", list(Op)[1:], ids=lambda op: op.name)

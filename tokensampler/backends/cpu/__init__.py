@@ -17,7 +17,7 @@ _native_plans: "weakref.WeakKeyDictionary[Plan, _core.Plan]" = weakref.WeakKeyDi
 
 def native_plan(plan: Plan) -> _core.Plan:
     if plan not in _native_plans:
-        steps = [(step.op.value, step.op.kind.value, step.ids, step.values) for step in plan.steps]
+        steps = [(op.name.lower(), op.kind.value, ids, values) for op, _, ids, values in plan.steps]
         rows = math.prod(plan.shape)
         if rows > 1 and len(plan.shape) > 1:  # then each batch brings its own table
             rows = 0

@@ -1,5 +1,6 @@
 // The one way in to the sampler's kernels.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -12,7 +13,7 @@ namespace tokensampler {
 namespace {
 
 using namespace nb::literals;
-using StepFields = std::tuple<int, int, std::vector<int32_t>, std::vector<double>>;
+using StepFields = std::tuple<std::string, int, std::vector<int32_t>, std::vector<double>>;
 
 // These live as long as the process.
 PyTypeObject* outcome_type;
@@ -24,8 +25,8 @@ void make_plan(Plan* place, const std::vector<StepFields>& steps, std::vector<do
     throw nb::value_error("the settings do not fit the steps");
   }
   Plan plan = {{}, std::move(settings), settings_rows, reach, needs_history};
-  for (const auto& [op, kind, ids, values] : steps) {
-    plan.steps.emplace_back(Op(op), Kind(kind), ids, values);
+  for (const auto& [name, kind, ids, values] : steps) {
+    plan.steps.emplace_back(named(name), Kind(kind), ids, values);
   }
   new (place) Plan(std::move(plan));
 }

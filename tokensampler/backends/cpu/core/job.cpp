@@ -40,10 +40,10 @@ Step::Step(Op step_op, Kind step_kind, std::vector<int32_t> token_ids, std::vect
     if (*end < 0) sequences.emplace_back(start, end), start = end + 1;
   }
   const auto bans = [](double value) { return std::isinf(value); };
-  if (op == Op::kBias && std::all_of(values.begin(), values.end(), bans)) {
+  if (op == named("bias") && std::all_of(values.begin(), values.end(), bans)) {
     for (const int32_t token : ids) banned.add(token);
   }
-  if (op != Op::kBannedSequences) return;
+  if (op != named("banned_sequences")) return;
   for (const Sequence& sequence : std::exchange(sequences, {})) {
     if (sequence.size() == 1) {
       banned.add(sequence[0]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "core/tally.h"
@@ -11,33 +12,15 @@ namespace tokensampler {
 constexpr size_t kVocabularyLimit = size_t{1} << 24;  // exclusive
 constexpr size_t kSettingsPerStep = 5;
 
-// The numbers of operations.py, which also gives each step its kind.
-enum class Op {
-  kVocabSize = 0,
-  kBias = 1,
-  kAllow = 2,
-  kRepetitionPenalty = 3,
-  kPresencePenalty = 4,
-  kFrequencyPenalty = 5,
-  kDry = 6,
-  kTemperature = 7,
-  kDynamicTemperature = 8,
-  kTopK = 9,
-  kTopP = 10,
-  kMinP = 11,
-  kTypical = 12,
-  kEpsilon = 13,
-  kEta = 14,
-  kTopH = 15,
-  kTopNSigma = 16,
-  kXtc = 17,
-  kMirostat = 18,
-  kAdaptiveP = 19,
-  kBannedSequences = 20,
-  kNoRepeatNgram = 21,
-  kMinTokens = 22,
-  kThinkingBudget = 23,
-};
+// An operation goes by its name in operations.py, in lower case. The name is hashed (FNV-1a) so
+// that it can be the label of a `case`, where two names with one hash would not compile.
+enum class Op : uint64_t {};
+
+constexpr Op named(std::string_view name) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char letter : name) hash = (hash ^ uint8_t(letter)) * 0x100000001b3;
+  return Op{hash};
+}
 
 enum class Kind { kEdit = 0, kTemperature = 1, kCut = 2, kMemory = 3 };
 

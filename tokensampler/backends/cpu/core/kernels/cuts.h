@@ -1,6 +1,8 @@
 // The cuts and temperatures of reference/cuts.py and reference/temperature.py.
 #pragma once
 
+#include <stdexcept>
+
 #include "core/job.h"
 #include "core/kernels/nucleus.h"
 #include "core/kernels/philox.h"
@@ -178,6 +180,21 @@ inline void xtc(Workspace& work, const double* settings, const Step& step, Key k
     }
   });
   expect(std::isfinite(row.top()));
+}
+
+// `s` holds the step's settings, in the order that operations.py gives.
+inline void apply_cut(Workspace& work, const Step& step, const double* s, Key key) {
+  switch (step.op) {
+    case named("top_k"): return s[0] > 0 ? keep_best(work, s[0], s[1] != 0) : void();
+    case named("min_p"): return min_p(work, s[0], s[1]);
+    case named("typical"): return typical(work, s[0], s[1], s[2] != 0);
+    case named("epsilon"): return epsilon(work, s[0], s[1]);
+    case named("eta"): return eta(work, s[0], s[1]);
+    case named("top_h"): return top_h(work, s[0]);
+    case named("top_n_sigma"): return top_n_sigma(work, s[0]);
+    case named("xtc"): return xtc(work, s, step, key);
+    default: throw std::invalid_argument("the native core has no step of this name");
+  }
 }
 
 }  // namespace tokensampler::TS_ISA

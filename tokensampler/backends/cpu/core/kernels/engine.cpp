@@ -1,7 +1,5 @@
 // A plan applied to rows: reference/run.py.
 
-#include <stdexcept>
-
 #include "core/job.h"
 #include "core/kernels/controls.h"
 #include "core/kernels/cuts.h"
@@ -25,7 +23,7 @@ std::optional<ComingDraw> draw_after(size_t step, const Inputs& inputs, const Ou
   if (!outcome.is_token_only()) return std::nullopt;
   while (++step < inputs.plan->steps.size()) {
     const double value = inputs.settings[step * kSettingsPerStep];
-    if (inputs.plan->steps[step].op != Op::kTemperature || value == 0) return std::nullopt;
+    if (inputs.plan->steps[step].op != named("temperature") || value == 0) return std::nullopt;
     temperature = limit_factor(temperature * value);
   }
   return ComingDraw{key_of(inputs), temperature};
@@ -36,36 +34,28 @@ void apply(Workspace& work, size_t number, const Inputs& in, const Outcome& outc
   const Step& step = in.plan->steps[number];
   const double* const s = in.settings + number * kSettingsPerStep;
   switch (step.op) {
-    case Op::kBias: return bias(work.row, step);
-    case Op::kAllow: return allow(work.row, step);
-    case Op::kRepetitionPenalty:
+    case named("bias"): return bias(work.row, step);
+    case named("allow"): return allow(work.row, step);
+    case named("repetition_penalty"):
       return repetition_penalty(work, in, s[0], {s[1], s[2] != 0}, s[3] != 0);
-    case Op::kPresencePenalty: return count_penalty(work, in, s[0], {s[1], s[2] != 0}, false);
-    case Op::kFrequencyPenalty: return count_penalty(work, in, s[0], {s[1], s[2] != 0}, true);
-    case Op::kDry: return dry(work, in, s, step);
-    case Op::kBannedSequences: return banned_sequences(work, in, step);
-    case Op::kNoRepeatNgram: return no_repeat_ngram(work, in, s[0], {s[1]});
-    case Op::kMinTokens: return min_tokens(work, in, s[0], step);
-    case Op::kThinkingBudget: return thinking_budget(work, in, s[0], step);
-    case Op::kTemperature: return temperature(work, s[0]);
-    case Op::kDynamicTemperature: return dynamic_temperature(work, s[0], s[1], s[2]);
-    case Op::kTopK: return s[0] > 0 ? keep_best(work, s[0], s[1] != 0) : void();
-    case Op::kTopP: {
+    case named("presence_penalty"): return count_penalty(work, in, s[0], {s[1], s[2] != 0}, false);
+    case named("frequency_penalty"): return count_penalty(work, in, s[0], {s[1], s[2] != 0}, true);
+    case named("dry"): return dry(work, in, s, step);
+    case named("banned_sequences"): return banned_sequences(work, in, step);
+    case named("no_repeat_ngram"): return no_repeat_ngram(work, in, s[0], {s[1]});
+    case named("min_tokens"): return min_tokens(work, in, s[0], step);
+    case named("thinking_budget"): return thinking_budget(work, in, s[0], step);
+    case named("temperature"): return temperature(work, s[0]);
+    case named("dynamic_temperature"): return dynamic_temperature(work, s[0], s[1], s[2]);
+    case named("top_p"): {  // the one cut that looks ahead to the draw
       const std::optional<ComingDraw> draw = draw_after(number, in, outcome, work.row.temperature);
       return top_p(work, s[0], s[1], s[2] != 0, draw ? &*draw : nullptr);
     }
-    case Op::kMinP: return min_p(work, s[0], s[1]);
-    case Op::kTypical: return typical(work, s[0], s[1], s[2] != 0);
-    case Op::kEpsilon: return epsilon(work, s[0], s[1]);
-    case Op::kEta: return eta(work, s[0], s[1]);
-    case Op::kTopH: return top_h(work, s[0]);
-    case Op::kTopNSigma: return top_n_sigma(work, s[0]);
-    case Op::kXtc: return xtc(work, s, step, key_of(in));
-    case Op::kVocabSize:  // applied as the row is opened
-    case Op::kMirostat:   // these two are part of the draw
-    case Op::kAdaptiveP: return;
+    case named("vocab_size"):  // applied as the row is opened
+    case named("mirostat"):    // these two are part of the draw
+    case named("adaptive_p"): return;
+    default: return apply_cut(work, step, s, key_of(in));
   }
-  throw std::invalid_argument("the native core has no step of this number");
 }
 
 // Draws, through the last step if that has memory.
@@ -73,7 +63,7 @@ int32_t finish(Workspace& work, const Inputs& inputs, double& state) {
   if (!inputs.plan->has_memory()) return fault(work.row) ? 0 : draw(work, key_of(inputs));
   const std::vector<Step>& steps = inputs.plan->steps;
   const double* s = inputs.settings + (steps.size() - 1) * kSettingsPerStep;
-  const bool is_mirostat = steps.back().op == Op::kMirostat;
+  const bool is_mirostat = steps.back().op == named("mirostat");
   if (std::isnan(state)) state = (is_mirostat ? 2 : 1) * s[0];
   if (fault(work.row)) return 0;
   return (is_mirostat ? mirostat : adaptive_p)(work, s[0], s[1], key_of(inputs), inputs.given,
@@ -84,7 +74,7 @@ void sample(Workspace& work, const Outcome& outcome, size_t number, RowView view
             const Inputs& inputs) {
   const std::vector<Step>& steps = inputs.plan->steps;
   const size_t width = view.size;
-  if (!steps.empty() && steps[0].op == Op::kVocabSize) {
+  if (!steps.empty() && steps[0].op == named("vocab_size")) {
     view.size = size_t(std::min(inputs.settings[0], double(view.size)));
   }
   Row& row = work.row;
