@@ -1,6 +1,6 @@
 """Exact, reproducible and fast token sampling for LLM generation loops."""
 
-from tokensampler import aliases  # noqa: F401
+from tokensampler import aliases, stages  # noqa: F401
 from tokensampler.arrays import fresh_seed
 from tokensampler.backends.cpu import get_num_threads, set_num_threads
 from tokensampler.cdf import categorical, categorical_search, fixed_point_cdf
@@ -12,73 +12,28 @@ from tokensampler.results.draw import Draw
 from tokensampler.results.explanation import Explanation
 from tokensampler.results.scored import Scored
 from tokensampler.sampler import Sampler
-from tokensampler.stages import (
-    DRY,
-    XTC,
-    AdaptiveP,
-    AllowedTokens,
-    BannedSequences,
-    BannedTokens,
-    DynamicTemperature,
-    Epsilon,
-    Eta,
-    FrequencyPenalty,
-    LogitBias,
-    MinP,
-    MinTokens,
-    Mirostat,
-    NoRepeatNGram,
-    PresencePenalty,
-    RepetitionPenalty,
-    Temperature,
-    ThinkingBudget,
-    TopH,
-    TopK,
-    TopNSigma,
-    TopP,
-    Typical,
-)
 from tokensampler.stages.base import Stage
+from tokensampler.stages.controls import *  # noqa: F403
+from tokensampler.stages.cuts import *  # noqa: F403
+from tokensampler.stages.edits import *  # noqa: F403
+from tokensampler.stages.memory import *  # noqa: F403
+from tokensampler.stages.temperature import *  # noqa: F403
 from tokensampler.typing import Hook
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "DRY",
-    "XTC",
-    "AdaptiveP",
-    "AllowedTokens",
-    "BannedSequences",
-    "BannedTokens",
     "Choice",
     "Draw",
-    "DynamicTemperature",
-    "Epsilon",
-    "Eta",
     "Explanation",
-    "FrequencyPenalty",
     "Generation",
     "Hook",
     "InvalidScoresError",
     "InvalidScoresWarning",
-    "LogitBias",
-    "MinP",
-    "MinTokens",
-    "Mirostat",
-    "NoRepeatNGram",
-    "PresencePenalty",
-    "RepetitionPenalty",
     "Sampler",
     "Scored",
     "Stage",
     "Status",
-    "Temperature",
-    "ThinkingBudget",
-    "TopH",
-    "TopK",
-    "TopNSigma",
-    "TopP",
-    "Typical",
     "categorical",
     "categorical_search",
     "fixed_point_cdf",
@@ -87,3 +42,4 @@ __all__ = [
     "set_num_threads",
     "step",
 ]
+__all__ += stages.__all__

@@ -1,42 +1,15 @@
 """The stages of a chain: frozen dataclasses that print, compare, pickle and check themselves."""
 
-from tokensampler.stages.controls import BannedSequences, MinTokens, NoRepeatNGram, ThinkingBudget
-from tokensampler.stages.cuts import XTC, Epsilon, Eta, MinP, TopH, TopK, TopNSigma, TopP, Typical
-from tokensampler.stages.edits import (
-    DRY,
-    AllowedTokens,
-    BannedTokens,
-    FrequencyPenalty,
-    LogitBias,
-    PresencePenalty,
-    RepetitionPenalty,
-)
-from tokensampler.stages.memory import AdaptiveP, Mirostat
-from tokensampler.stages.temperature import DynamicTemperature, Temperature
+from tokensampler.stages import controls, cuts, edits, memory, temperature
+from tokensampler.stages.controls import *  # noqa: F403
+from tokensampler.stages.cuts import *  # noqa: F403
+from tokensampler.stages.edits import *  # noqa: F403
+from tokensampler.stages.memory import *  # noqa: F403
+from tokensampler.stages.temperature import *  # noqa: F403
 
-__all__ = [
-    "DRY",
-    "XTC",
-    "AdaptiveP",
-    "AllowedTokens",
-    "BannedSequences",
-    "BannedTokens",
-    "DynamicTemperature",
-    "Epsilon",
-    "Eta",
-    "FrequencyPenalty",
-    "LogitBias",
-    "MinP",
-    "MinTokens",
-    "Mirostat",
-    "NoRepeatNGram",
-    "PresencePenalty",
-    "RepetitionPenalty",
-    "Temperature",
-    "ThinkingBudget",
-    "TopH",
-    "TopK",
-    "TopNSigma",
-    "TopP",
-    "Typical",
-]
+__all__: list[str] = []
+__all__ += controls.__all__
+__all__ += cuts.__all__
+__all__ += edits.__all__
+__all__ += memory.__all__
+__all__ += temperature.__all__

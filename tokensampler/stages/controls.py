@@ -15,6 +15,8 @@ from tokensampler.stages.settings import (
 )
 from tokensampler.typing import Setting, Tokenizer
 
+__all__ = ["BannedSequences", "MinTokens", "NoRepeatNGram", "ThinkingBudget"]
+
 
 @dataclass(frozen=True, repr=False)
 class BannedSequences(Stage):

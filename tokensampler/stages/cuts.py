@@ -16,6 +16,8 @@ from tokensampler.stages.settings import (
 )
 from tokensampler.typing import Setting
 
+__all__ = ["XTC", "Epsilon", "Eta", "MinP", "TopH", "TopK", "TopNSigma", "TopP", "Typical"]
+
 _TOP_K = Rule("a whole number, or 0, -1 or None for off", lambda k: k >= -1, integer=True)
 _TOP_P = Rule(
     "above 0 and at most 1 (0 means 'off' to some samplers and 'top token' to others: "

@@ -20,6 +20,16 @@ from tokensampler.stages.settings import (
 )
 from tokensampler.typing import Setting
 
+__all__ = [
+    "DRY",
+    "AllowedTokens",
+    "BannedTokens",
+    "FrequencyPenalty",
+    "LogitBias",
+    "PresencePenalty",
+    "RepetitionPenalty",
+]
+
 _FACTOR = Rule("a finite number above 0", lambda x: x > 0)
 _AMOUNT = Rule("a finite number", lambda _: True)
 _BASE = Rule("a finite number, 1 or more", lambda x: x >= 1)

@@ -13,6 +13,8 @@ from tokensampler.stages.settings import (
 )
 from tokensampler.typing import Setting
 
+__all__ = ["AdaptiveP", "Mirostat"]
+
 _BITS = Rule("from 0 to 1,000", lambda x: 0 <= x <= 1000)
 _DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
 

@@ -11,6 +11,8 @@ from tokensampler.stages.settings import (
 )
 from tokensampler.typing import Setting
 
+__all__ = ["DynamicTemperature", "Temperature"]
+
 
 @dataclass(frozen=True, repr=False)
 class Temperature(Stage):
