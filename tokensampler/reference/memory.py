@@ -11,7 +11,7 @@ def _probability(ranking: Ranking, token: int) -> float:
     return float(ranking.weights[ranking.ids == token].sum()) / float(ranking.mass)
 
 
-class Mirostat:
+class MirostatMemory:
     """Mirostat 2. The state is mu, the most surprise in bits that a kept token may have."""
 
     def __init__(self, state: float | None, tau: float, eta: float) -> None:
@@ -27,7 +27,7 @@ class Mirostat:
             self.state -= self.eta * (-log2(probability) - self.tau)
 
 
-class AdaptiveP:
+class AdaptivePMemory:
     """The state is a moving average of the probabilities that the chosen tokens came in with."""
 
     WIDTH, PEAK, SHARPNESS = np.float32(0.3), np.float32(5), np.float32(10)

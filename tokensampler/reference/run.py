@@ -22,9 +22,9 @@ _NAMED = {
 
 
 def twin_of(op: Op) -> Callable[..., Any]:
-    """The function with the operation's name, or the class if it has memory."""
-    name = op.name.lower()
-    twin: Callable[..., Any] = _NAMED[name.replace("_", "") if op.kind == Kind.MEMORY else name]
+    """The function with the operation's name, or the class of its memory."""
+    name = op.name.replace("_", "") + "Memory" if op.kind == Kind.MEMORY else op.name
+    twin: Callable[..., Any] = _NAMED[name.lower()]
     return twin
 
 
