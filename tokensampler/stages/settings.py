@@ -19,6 +19,7 @@ class Rule:
     accepts: Callable[[Any], bool]
     off: float | None = None  # what None stands for, where it is allowed
     integer: bool = False
+    boolean: bool = False  # takes True and False, and no number
 
     def check(self, name: str, value: Any) -> Any:
         """The value as a plain number, None, or nested tuples of those."""
@@ -47,8 +48,10 @@ class Rule:
         if value is None and self.off is not None:
             return None
         problem = f"{name} must be {self.allowed}, but is {value!r}"
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        if isinstance(value, bool) != self.boolean or not isinstance(value, numbers.Real):
             raise TypeError(problem)
+        if self.boolean:
+            return value
         number: Any = value
         finite = abs(number) <= 1e300
         if not finite or (self.integer and number % 1) or not self.accepts(number):
@@ -56,6 +59,7 @@ class Rule:
         return int(number) if self.integer else float(number)
 
 
+FLAG = Rule("True or False", lambda _: True, boolean=True)
 SHARE = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
 POSITIVE_SHARE = Rule("above 0 and at most 1", lambda x: 0 < x <= 1)
 NOT_NEGATIVE = Rule("a finite number, 0 or more", lambda x: x >= 0)
