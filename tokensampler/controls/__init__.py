@@ -1,0 +1,1 @@
+"""State that follows the tokens on the host, and masks or forces one before the chain runs."""

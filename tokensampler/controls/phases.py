@@ -1,0 +1,211 @@
+"""Where a text stands: before its thought, in it or in the answer, and whether it can be cut.
+
+Markers are searched for in a text of symbols. A token's symbols are its bytes, as Latin-1, unless
+it is matched by its id: then it has one symbol of its own, above U+00FF.
+"""
+
+import bisect
+import copy
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tokensampler.controls.markers import Markers
+
+_SPACE = " \t\n\r"
+_UNKNOWN = "\uffff"  # the symbol of a token without bytes
+_STRING_PART = re.compile(r'\\.?|"', re.DOTALL)
+
+
+class Place(NamedTuple):
+    """The state after a token. Its indices count the prompt's ids too.
+
+    Attributes:
+        part: "opening" while a thought may still start, "thinking" or "answer".
+        since: where the text of this phase starts: after its marker, and not in the prompt.
+        thought: [start, stop) of the thought with its markers. The stop is 0 while it is open.
+        held: the last symbols, if they may be the beginning of a marker.
+        held_since: in the opening, the token in which they begin.
+        call: "" outside a tool call. In one it is "new" before its first symbol, and then "text"
+            or, for a JSON object, "json", "string" or "escape".
+        missing: how many bytes the last character lacks.
+        split: how many tokens in a row have ended inside a character.
+    """
+
+    part: str
+    since: int
+    thought: tuple[int, int] = (0, 0)
+    held: str = ""
+    held_since: int = 0
+    call: str = ""
+    missing: int = 0
+    split: int = 0
+
+
+class Phases:
+    """Follows the tokens of one request. `ids` are the prompt's and those appended."""
+
+    def __init__(self, markers: Markers, prompt: Sequence[int] = ()) -> None:
+        self.markers, self.ids = markers, list(prompt)
+        self._reader = _Reader(markers)
+        self.place = self._reader.after_prompt(self.ids)
+        self._earlier: list[Place] = []
+
+    @property
+    def phase(self) -> str:
+        return "thinking" if self.place.part == "thinking" else "answer"
+
+    @property
+    def thought(self) -> tuple[int, int]:
+        """[start, stop) of the thought so far in `ids`, with its markers, or (0, 0)."""
+        start, stop = self.place.thought
+        return start, len(self.ids) if self.place.part == "thinking" else stop
+
+    def append(self, ids: Iterable[int]) -> None:
+        for token in ids:
+            self._earlier.append(self.place)
+            self.place = self._reader.after(self.place, token, len(self.ids))
+            self.ids.append(token)
+
+    def rewind(self, count: int) -> None:
+        if not 0 <= count <= len(self._earlier):
+            raise ValueError(f"count must be from 0 to {len(self._earlier)}, but is {count}")
+        if count:
+            self.place = self._earlier[-count]
+            del self._earlier[-count:], self.ids[-count:]
+
+    def copy(self) -> "Phases":
+        other = copy.copy(self)
+        other.ids, other._earlier = self.ids.copy(), self._earlier.copy()
+        return other
+
+
+class _Reader:
+    """The markers as symbols, and the rules that lead from one place to the next."""
+
+    def __init__(self, markers: Markers) -> None:
+        self._spelling = spelling = markers.spelling
+        self._tokens = spelling.tokens if spelling else ()
+        self._header = markers.header.decode("latin-1")
+        each = markers.start, markers.end, markers.call_start, markers.call_end
+        self._own: dict[int, str] = {}
+        for ids, is_text in zip(each, [markers.are_texts] * 2 + [True] * 2, strict=True):
+            if len(ids) == 1 or not is_text or not self._text(ids).strip(_SPACE + _UNKNOWN):
+                self._own |= {token: chr(256 + i) for i, token in enumerate([*self._own, *ids])}
+        # Encoding a marker may have put a space before it.
+        self._start, self._end, self._call_start, self._call_end = (
+            self._text(ids).lstrip(_SPACE) for ids in each
+        )
+        self._initials = frozenset(self._end[:1] + self._call_start[:1])
+        self._turn_ends = spelling.special.difference(*each) if spelling else frozenset()
+
+    def after_prompt(self, prompt: list[int]) -> Place:
+        """A thought is open from the first start that no end and no other turn follows."""
+        size = len(prompt)
+        opening = Place("opening" if self._start else "answer", size)
+        turn = next((i + 1 for i in reversed(range(size)) if prompt[i] in self._turn_ends), 0)
+        texts = [self._text([token]) for token in prompt[turn:]] if self._start else []
+        text = "".join(texts)
+        rest = text
+        for closer in filter(None, [self._end, self._header]):
+            rest = rest.rpartition(closer)[2]
+        if texts and self._start in rest:
+            offset = text.index(self._start, len(text) - len(rest))
+        elif self._spelling and (held := _beginning(rest, [self._start])):
+            offset = len(text) - len(held)
+        else:
+            return opening
+        stops = list(itertools.accumulate(map(len, texts)))
+        first = bisect.bisect_right(stops, offset)
+        place = self._read(opening, text[offset : stops[first]], turn + first)
+        for index in range(turn + first + 1, size):
+            place = self.after(place, prompt[index], index)
+        # Bare ids come from a grammar, whose end marker has to be written whole.
+        return place._replace(since=size, held=place.held if self._spelling else "")
+
+    def after(self, place: Place, token: int, index: int) -> Place:
+        spelled = self._tokens[token] if 0 <= token < len(self._tokens) else b""
+        if place.split or not spelled.isascii():
+            missing = _missing(place.missing, spelled)
+            if missing or place.split:
+                place = place._replace(missing=missing, split=missing and place.split + 1)
+        text = self._own.get(token) or spelled.decode("latin-1") or _UNKNOWN
+        if place.held or place.call or place.part == "opening":
+            return self._read(place, text, index)
+        return place if self._initials.isdisjoint(text) else self._read(place, text, index)
+
+    def _text(self, ids: Iterable[int]) -> str:
+        spelling, text = self._spelling, ""
+        for token in ids:
+            spelled = spelling[token].decode("latin-1") if spelling else ""
+            text += self._own.get(token) or spelled or _UNKNOWN
+        return text
+
+    def _read(self, place: Place, new: str, index: int) -> Place:
+        """The place after these symbols of the token at `index`."""
+        if place.part == "opening":
+            return self._read_opening(place, new, index)
+        text = place.held + new
+        end = self._end if place.part == "thinking" else ""
+        watched = [m for m in (end, self._call_end if place.call else self._call_start) if m]
+        found = [(text.index(marker) + len(marker), marker) for marker in watched if marker in text]
+        stop, marker = min(found, default=(len(text), None))
+        call = place.call and _in_call(place.call, text[len(place.held) : stop])
+        if marker is None:
+            return place._replace(held=_beginning(text, watched), call=call)
+        if marker == end:  # even in a call, which may be only a mention of one
+            thought = place.thought[0], index + 1
+            place, call = place._replace(part="opening", since=index + 1, thought=thought), ""
+        elif call not in ("string", "escape"):  # in a JSON string, a call's end is text
+            call = "" if call else "new"
+        return self._read(place._replace(held="", call=call), text[stop:], index)
+
+    def _read_opening(self, place: Place, new: str, index: int) -> Place:
+        text = (place.held + new).lstrip(_SPACE)
+        first = place.held_since if place.held else index
+        if text.startswith(self._start):
+            # A thought that follows another at once counts as part of it.
+            thought = place.thought[0] if place.thought[1] else first, 0
+            place = place._replace(part="thinking", since=index + 1, thought=thought, held="")
+            return self._read(place, text[len(self._start) :], index)
+        if self._start.startswith(text):
+            return place._replace(held=text, held_since=first)
+        if place.held and place.held_since < place.since:  # the prompt's last symbols were text
+            return self._read_opening(place._replace(held=""), new, index)
+        return self._read(place._replace(part="answer", held=""), text, index)
+
+
+def _beginning(text: str, markers: Sequence[str]) -> str:
+    """The longest end of the text that one of the markers starts with."""
+    longest = max(map(len, markers), default=0)
+    for start in range(max(len(text) - longest + 1, 0), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return text[start:]
+    return ""
+
+
+def _in_call(call: str, text: str) -> str:
+    """A place's `call` after more of the call's text."""
+    if call == "new" and text.strip(_SPACE):
+        call = "json" if text.lstrip(_SPACE)[0] == "{" else "text"
+    if call in ("new", "text") or not text:
+        return call
+    if call == "escape":
+        call, text = "string", text[1:]
+    for part in _STRING_PART.findall(text):
+        if part == '"':
+            call = "json" if call == "string" else "string"
+        elif part == "\\" and call == "string":
+            call = "escape"
+    return call
+
+
+def _missing(missing: int, spelled: bytes) -> int:
+    """How many bytes of UTF-8 the last character lacks, if it lacked `missing` before these."""
+    for byte in spelled[-4:]:
+        if 0x80 <= byte < 0xC0:
+            missing = max(missing - 1, 0)
+        else:
+            missing = (byte >= 0xC2) + (byte >= 0xE0) + (byte >= 0xF0) if byte <= 0xF4 else 0
+    return missing
