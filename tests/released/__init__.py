@@ -1,6 +1,7 @@
-"""What version 0.1.0 gave its users, recorded from commit 8d89479. The answers never change.
+"""What each release gave its users, recorded from its commit. The answers never change.
 
 Each case is a function that uses only public names, and answers.json holds what it returned then.
+This folder is for commit 8d89479, and `second` is for what commit 8f27c9b added.
 """
 
 import os

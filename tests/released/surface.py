@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import sys
 from unittest import mock
 
 from tests.released.commands import run
@@ -18,9 +19,9 @@ KINDS = {
 }
 
 
-def public_objects():
-    modules = map(importlib.import_module, MODULES)
-    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+def public_names(modules=MODULES):
+    modules = map(importlib.import_module, modules)
+    return [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
 
 
 def parameters(function):
@@ -36,7 +37,9 @@ def _ours(kind):
 
 
 def describe(name):
-    value = public_objects()[name]
+    module, _, name = name.rpartition(".")
+    assert name in importlib.import_module(module).__all__
+    value = getattr(sys.modules[module], name)
     if not isinstance(value, type):
         return {"calls": {"()": parameters(value)}}
     if issubclass(value, enum.Enum):

@@ -5,9 +5,9 @@ import pickle
 import pytest
 
 from tests.released import commands, core, in_mlx_lm, in_transformers, pickles, surface  # noqa: F401
-from tests.released.answers import CASES, plain, read_answers, read_pickles
+from tests.released.answers import FIRST, plain
 
-ANSWERS = read_answers()
+ANSWERS, CASES = FIRST.read_answers(), FIRST.cases
 
 
 def recorded(kind):
@@ -34,7 +34,7 @@ def test_released_flags_hold(command):
 @pytest.mark.parametrize("name", recorded("pickle"))
 def test_a_released_pickle_opens_whole_and_goes_on(name):
     was = ANSWERS[f"pickle {name}"]
-    seen = plain(pickles.look_at(pickle.loads(read_pickles()[name])))
+    seen = plain(pickles.look_at(pickle.loads(FIRST.read_pickles()[name])))
     assert {key: seen.get(key, "gone") for key in was} == was
 
 
