@@ -19,6 +19,7 @@ class Op(enum.IntEnum):
         off: the values of the first setting with which it does nothing. None stands for the first.
         reach: how much of the history it reads: its "window", the length of its longest
             "sequence", "all" of it, or "" for none.
+        follows: the keyword that its own stands right after, in every order that does not place it.
     """
 
     kind: Kind
@@ -26,6 +27,7 @@ class Op(enum.IntEnum):
     keyword: str
     off: tuple[float, ...]
     reach: str
+    follows: str
 
     def __new__(
         cls,
@@ -35,10 +37,11 @@ class Op(enum.IntEnum):
         keyword: str = "",
         off: tuple[float, ...] = (),
         reach: str = "",
+        follows: str = "",
     ) -> "Op":
         op = int.__new__(cls, number)
         op._value_, op.kind, op.settings = number, kind, settings.split()
-        op.keyword, op.off, op.reach = keyword, off, reach
+        op.keyword, op.off, op.reach, op.follows = keyword, off, reach, follows
         return op
 
     # Sequences of ids are each ended by -1. A bias of -inf bans.
@@ -61,8 +64,8 @@ class Op(enum.IntEnum):
     MIN_P = 11, Kind.CUT, "p min_tokens_to_keep", "min_p", (0,)
     TYPICAL = 12, Kind.CUT, "p min_tokens_to_keep keep_ties", "typical_p", (1,)
     EPSILON = 13, Kind.CUT, "e min_tokens_to_keep", "epsilon_cutoff", (0,)
-    ETA = 14, Kind.CUT, "e min_tokens_to_keep", "eta_cutoff", (0,)
-    TOP_H = 15, Kind.CUT, "h", "top_h", (0,)
+    ETA = 14, Kind.CUT, "e min_tokens_to_keep", "eta_cutoff", (0,), "", "epsilon_cutoff"
+    TOP_H = 15, Kind.CUT, "h", "top_h", (0,), "", "top_n_sigma"
     TOP_N_SIGMA = 16, Kind.CUT, "n", "top_n_sigma", (0,)
     XTC = (17, Kind.CUT, "probability threshold min_tokens_to_keep keep_ties coin",
            "xtc_probability", (0,))  # with the ids that it spares

@@ -22,11 +22,14 @@ from tokensampler.engine.invalid import Watch
 from tokensampler.engine.locks import Lock
 from tokensampler.engine.prompts import PromptCounts, prompt_seed
 from tokensampler.generation import Generation
-from tokensampler.presets.generation_config import read_settings, stages_from_config
-from tokensampler.presets.keywords import KEYWORDS, plain_copy, stages_from_keywords
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
 from tokensampler.results.scored import Scored
+from tokensampler.settings import arguments_in
+from tokensampler.settings.chain import stages_from_keywords
+from tokensampler.settings.config import overridden, read_config
+from tokensampler.settings.table import KEYWORDS
+from tokensampler.settings.values import plain_copy
 from tokensampler.stages import Temperature
 from tokensampler.stages.base import Stage
 from tokensampler.stages.rows import for_row, stage_for_row
@@ -131,12 +134,28 @@ class Sampler:
             config: a GenerationConfig, a dict, a JSON file or a model folder.
             overrides: settings of the config, with None for off, or keywords of Sampler.
         """
-        saved = read_settings(config)
+        saved = read_config(config)
         options: dict[str, Any] = {
             name: overrides.pop(name) for name in _OPTIONS if name in overrides
         }
         options.setdefault("seed", saved.get("seed"))
-        return cls(stages=stages_from_config(saved, overrides), **options)
+        return cls(**arguments_in("transformers", overridden(saved, overrides)) | options)
+
+    @classmethod
+    def from_settings(
+        cls,
+        settings: Mapping[str, object],
+        dialect: str = "llama.cpp",
+        tokenizer: Tokenizer | None = None,
+    ) -> "Sampler":
+        """The sampler that a peer would be, by its own names, off values, defaults and order.
+
+        Args:
+            settings: None counts as absent. A name that no stage follows raises ValueError.
+            dialect: "mlx-lm", "vllm", "llama.cpp" or "transformers".
+            tokenizer: for settings that hold texts or need the model's own tokens.
+        """
+        return cls(**arguments_in(dialect, settings, tokenizer))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED:  # it would be stored, and never read

@@ -11,15 +11,16 @@ import tokensampler as ts
 from tests.support.tiny_models import EOS
 from tokensampler.mlx_lm import make_sampler as mlx_lm_preset
 from tokensampler.server.fields import FieldError, SamplingFields
-from tokensampler.server.models import config_fields
 from tokensampler.server.sampling import chosen_seed, make_sampler
+from tokensampler.settings.config import read_config, server_defaults
+from tokensampler.settings.dialects import SERVER
 
-ONE = ts.Temperature(1)
+HOT = ts.Temperature(2)
 BREAKERS = list(b'\n:"*')
 
 
 def stages(lm, openai=False, **body):
-    fields = pickle.loads(pickle.dumps(SamplingFields.read({"temperature": 1, **body})))
+    fields = pickle.loads(pickle.dumps(SamplingFields.read({"temperature": 2, **body})))
     return list(make_sampler(fields, lm[1], 0, openai_penalties=openai).stages)
 
 
@@ -40,46 +41,46 @@ def test_mlx_lm_s_fields_give_its_chain(lm):
 @pytest.mark.parametrize(
     ("fields", "chain"),
     [
-        ({"presence_penalty": 1, "presence_context_size": 9}, [ts.PresencePenalty(1, 9), ONE]),
-        ({"frequency_penalty": 1, "frequency_context_size": 0}, [ts.FrequencyPenalty(1), ONE]),
-        ({"repeat_penalty": 2}, [ts.RepetitionPenalty(2, 20), ONE]),
-        ({"repeat_penalty": 2, "repeat_last_n": -1}, [ts.RepetitionPenalty(2), ONE]),
-        ({"presence_penalty": 2, "repeat_last_n": 0}, [ts.PresencePenalty(2, 0), ONE]),
+        ({"presence_penalty": 1, "presence_context_size": 9}, [ts.PresencePenalty(1, 9), HOT]),
+        ({"frequency_penalty": 1, "frequency_context_size": 0}, [ts.FrequencyPenalty(1), HOT]),
+        ({"repeat_penalty": 2}, [ts.RepetitionPenalty(2, 20), HOT]),
+        ({"repeat_penalty": 2, "repeat_last_n": -1}, [ts.RepetitionPenalty(2), HOT]),
+        ({"presence_penalty": 2, "repeat_last_n": 0}, [ts.PresencePenalty(2, 0), HOT]),
         (
             {"repetition_penalty": 2, "repetition_normalized": True, "penalize_prompt": False},
-            [ts.RepetitionPenalty(2, 20, normalized=True, penalize_prompt=False), ONE],
+            [ts.RepetitionPenalty(2, 20, normalized=True, penalize_prompt=False), HOT],
         ),
-        ({"epsilon_cutoff": 0.1, "eta_cutoff": 0.2}, [ts.Epsilon(0.1), ts.Eta(0.2), ONE]),
-        ({"top_h": 0.4, "typ_p": 0.5}, [ts.TopH(0.4), ts.Typical(0.5), ONE]),
-        ({"min_p": 0.5, "min_keep": 3.0}, [ts.MinP(0.5, min_tokens_to_keep=3), ONE]),
-        ({"dynatemp_range": 1.5, "dynatemp_exponent": 2}, [ts.DynamicTemperature(0, 2.5, 2)]),
-        ({"mirostat_mode": 2, "mirostat_eta": 0.2}, [ONE, ts.Mirostat(eta=0.2)]),
-        ({"adaptive_target": 0.3, "adaptive_decay": 0.5}, [ONE, ts.AdaptiveP(0.3, 0.5)]),
+        ({"epsilon_cutoff": 0.1, "eta_cutoff": 0.2}, [ts.Epsilon(0.1), ts.Eta(0.2), HOT]),
+        ({"top_h": 0.4, "typ_p": 0.5}, [ts.TopH(0.4), ts.Typical(0.5), HOT]),
+        ({"min_p": 0.5, "min_keep": 3.0}, [ts.MinP(0.5, min_tokens_to_keep=3), HOT]),
+        ({"dynatemp_range": 2.5, "dynatemp_exponent": 2}, [ts.DynamicTemperature(0, 4.5, 2)]),
+        ({"mirostat_mode": 2, "mirostat_eta": 0.2}, [HOT, ts.Mirostat(eta=0.2)]),
+        ({"adaptive_target": 0.3, "adaptive_decay": 0.5}, [HOT, ts.AdaptiveP(0.3, 0.5)]),
         (
             {"dry_multiplier": 1, "dry_base": 2, "dry_allowed_length": 3, "dry_penalty_last_n": 9},
-            [ts.DRY(1, 2, 3, 9, breakers=BREAKERS), ONE],
+            [ts.DRY(1, 2, 3, 9, breakers=BREAKERS), HOT],
         ),
-        ({"dry_multiplier": 1, "dry_base": 0}, [ts.DRY(1, breakers=BREAKERS), ONE]),
+        ({"dry_multiplier": 1, "dry_base": 0}, [ts.DRY(1, breakers=BREAKERS), HOT]),
         (
             {"dry_multiplier": 1, "dry_sequence_breakers": ["nd"]},
-            [ts.DRY(1, breakers=[EOS, list(b"nd")]), ONE],  # the text of EOS is <end>
+            [ts.DRY(1, breakers=[EOS, list(b"nd")]), HOT],  # the text of EOS is <end>
         ),
         (
             {"logit_bias": [[97, -100], [98, False], ["7a", 1]]},
-            [ts.LogitBias({97: -99, 98: -math.inf, ord("7"): 1}), ONE],
+            [ts.LogitBias({97: -99, 98: -math.inf, ord("7"): 1}), HOT],
         ),
         (
             {"logit_bias": {"7": "2", "b": False, "8": -math.inf}},
-            [ts.LogitBias({7: 2, 98: -math.inf, 8: -math.inf}), ONE],
+            [ts.LogitBias({7: 2, 98: -math.inf, 8: -math.inf}), HOT],
         ),
-        ({"allowed_token_ids": [1, 2]}, [ts.AllowedTokens([1, 2]), ONE]),
+        ({"allowed_token_ids": [1, 2]}, [ts.AllowedTokens([1, 2]), HOT]),
         (
             {"samplers": ["temperature", "top-k"], "top_k": 2, "min_p": 0.1, "banned_tokens": [1]},
-            [ts.BannedTokens([1]), ONE, ts.TopK(2)],
+            [ts.BannedTokens([1]), HOT, ts.TopK(2)],
         ),
         (
             {"samplers": "kmet", "top_k": 2, "min_p": 0.1, "repeat_penalty": 2},
-            [ts.TopK(2), ts.MinP(0.1), ts.RepetitionPenalty(2, 20), ONE],
+            [ts.TopK(2), ts.MinP(0.1), ts.RepetitionPenalty(2, 20), HOT],
         ),
     ],
 )
@@ -93,7 +94,7 @@ def test_openai_s_meaning_of_the_penalties(lm):
         ts.RepetitionPenalty(2, 20),
         ts.PresencePenalty(1, 5, penalize_prompt=False),
         ts.FrequencyPenalty(1, penalize_prompt=False),
-        ONE,
+        HOT,
     ]
 
 
@@ -105,15 +106,15 @@ def test_what_clients_send_for_off_is_off(lm):
     off = dict.fromkeys(zeros.split(), 0) | dict.fromkeys(minus_ones.split(), -1)
     off |= {"typical_p": 1, "tfs_z": 1.0, "length_penalty": 1, "use_beam_search": False}
     assert stages(lm, **off, mirostat_tau=5, bad_words=[], logit_bias=[], stop_token_ids=[]) == [
-        ONE
+        HOT
     ]
 
 
 def test_a_request_s_off_value_outranks_a_default(lm):
     defaults = SamplingFields.read({"top_p": 0.5, "top_k": 3, "repetition_context_size": 0})
     given = SamplingFields.read({"top_p": 0, "top_k": None, "repeat_last_n": 5})
-    fields = given.with_defaults(defaults)
-    assert (fields.top_p, fields.top_k, fields.repetition_context_size) == (0, 3, None)
+    merged = given.with_defaults(defaults).settings.values
+    assert merged == {"top_p": None, "top_k": 3, "penalty_window": 5}
 
 
 def test_seeds(lm):
@@ -125,7 +126,7 @@ def test_seeds(lm):
     assert make_sampler(SamplingFields.read({}), lm[1], seed(-2)).seed == 2**64 - 2
 
 
-@pytest.mark.parametrize("name", [*SamplingFields.model_fields, *SamplingFields.SPELLINGS])
+@pytest.mark.parametrize("name", SERVER.names)
 def test_a_bad_value_is_refused_by_the_name_that_it_came_under(name):
     for value in "?", [0.5, 0.5], [[[1]]], {"a": "b"}, math.inf, math.nan, 10**400, -(10**400):
         with pytest.raises(FieldError, match=f"^{name} ") as caught:
@@ -154,12 +155,13 @@ def test_a_bad_value_is_refused_by_the_name_that_it_came_under(name):
         {"logit_bias": [[1, 2, 3]]},
         {"logit_bias": [[1.5, 2]]},
         {"logit_bias": {"1": 10**400}},
+        {"logit_bias": [[97, 1e300], [97, 1e300]]},
         *({name: 0.5} for name in SamplingFields.UNSUPPORTED),
     ],
 )
-def test_other_refusals(fields):
+def test_other_refusals(lm, fields):
     with pytest.raises(FieldError, match=next(iter(fields))):
-        SamplingFields.read(fields)
+        stages(lm, **fields)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +180,11 @@ def test_other_refusals(fields):
             {"banned_tokens": [3], "banned_sequences": [[4, 5]]},
         ),
         ({"sequence_bias": [[[3], 1.5]]}, {"logit_bias": [[3, 1.5]]}),
+        (
+            {"sequence_bias": [[[3], 1.5]], "logit_bias": {"4": 2}, "max_new_tokens": 5.0},
+            {"logit_bias": [[4, 2], [3, 1.5]], "max_tokens": 5},
+        ),
     ],
 )
 def test_a_generation_config_s_fields(config, fields):
-    assert config_fields(config) == fields
+    assert server_defaults(read_config(config)) == fields

@@ -9,7 +9,8 @@ import pytest
 
 import tokensampler as ts
 from tests.hf.models import tiny_model
-from tokensampler.presets import generation_config
+from tokensampler.settings.config import _FOLLOWED
+from tokensampler.settings.dialects import TRANSFORMERS
 
 load = ts.Sampler.from_generation_config
 
@@ -183,7 +184,7 @@ def test_no_setting_that_makes_a_processor_goes_unnoticed():
     source = inspect.getsource(mixin._get_logits_processor)
     read = set(re.findall(r"generation_config\.([a-z]\w+)", source))
     harmless = {"max_length", "num_return_sequences", "use_cache", "renormalize_logits"}
-    known = {*generation_config._FOLLOWED, *generation_config._BEYOND_US, "remove_invalid_values"}
+    known = {*_FOLLOWED, *TRANSFORMERS.unsupported, "remove_invalid_values"}
     assert "top_k" in read and read - harmless - known == set()
 
 

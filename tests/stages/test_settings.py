@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tokensampler.presets.keywords import KEYWORDS, ORDERS
+from tokensampler.settings.dialects import ORDERS
+from tokensampler.settings.table import KEYWORDS
 
 NAN, INF = float("nan"), float("inf")
 EVERY_STAGE = [
@@ -121,7 +122,9 @@ def test_no_order_drops_a_keyword(order):
     assert set(inspect.signature(ts.Sampler).parameters) - others == set(KEYWORDS)
     options = {"penalty_window", "xtc_threshold", "min_tokens_to_keep"}
     options |= {"end_tokens", "penalize_prompt"}
-    assert sorted(ORDERS[order].split()) == sorted(set(KEYWORDS) - options)
+    assert sorted(name for name in ORDERS[order].order if name in KEYWORDS) == sorted(
+        set(KEYWORDS) - options
+    )
 
 
 def test_options_reach_the_stages_that_have_them():

@@ -8,8 +8,9 @@ from typing import Any
 
 from tokensampler import Sampler
 from tokensampler.cli.errors import CommandError
-from tokensampler.presets.generation_config import read_settings, unused_if_greedy
-from tokensampler.presets.keywords import KEYWORDS, ORDERS
+from tokensampler.settings.config import read_config, unused_if_greedy
+from tokensampler.settings.dialects import ORDERS
+from tokensampler.settings.table import KEYWORDS
 
 DEFAULT_TEMPERATURE = 0.7
 
@@ -62,7 +63,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the keywords of Sampler").add_argument
     for name, keyword in KEYWORDS.items():
         spellings = [_flag(name), "--temp"] if name == "temperature" else [_flag(name)]
-        add(*spellings, help=keyword.help.replace("%", "%%"), **_KINDS[keyword.kind])
+        add(*spellings, help=keyword.help.replace("%", "%%"), **_KINDS[keyword.form])
     for name, arguments in _OPTIONS.items():
         add(_flag(name), **arguments)
     parser.set_defaults(temperature=DEFAULT_TEMPERATURE, given=set())
@@ -95,7 +96,7 @@ def plain_sampler(keywords: dict[str, Any], end_tokens: Collection[int]) -> Samp
 
 def model_settings(folder: Path) -> dict[str, Any]:
     try:
-        return read_settings(folder)
+        return read_config(folder)
     except FileNotFoundError:
         raise CommandError("--defaults model: the model has no generation_config.json") from None
     except (OSError, ValueError) as error:

@@ -1,7 +1,6 @@
 """Which model a request names, which it may name, and the one that is loaded."""
 
 import argparse
-import json
 import logging
 import os
 from pathlib import Path
@@ -11,12 +10,12 @@ import huggingface_hub
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import hf_repo_to_path
 
-import tokensampler as ts
 from tokensampler.extras import model_source
 from tokensampler.server import stock
 from tokensampler.server.bodies import Body
 from tokensampler.server.errors import ApiError
-from tokensampler.server.fields import SamplingFields
+from tokensampler.settings import eos_tokens
+from tokensampler.settings.config import read_config, server_defaults
 
 DEFAULT = "default_model"  # in a request, the model or the draft model of the command's flags
 # The flags that give a request's defaults, with their fields.
@@ -112,30 +111,6 @@ def flag_defaults(flags: argparse.Namespace, saved: dict[str, Any]) -> Body:
     return Body.read(values | {name: value for name, value in saved.items() if name not in given})
 
 
-def config_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """The fields that the settings of a generation_config.json stand for."""
-    config = {name: value for name, value in config.items() if value is not None}
-    ts.Sampler.from_generation_config(config, do_sample=True)  # it refuses what no stage follows
-    known = {*SamplingFields.model_fields, *SamplingFields.SPELLINGS} - {"seed"}
-    fields = {SamplingFields.SPELLINGS.get(n, n): v for n, v in config.items() if n in known}
-    if "do_sample" in config:
-        fields["temperature"] = config.get("temperature", 1) if config["do_sample"] else 0
-    if "repetition_penalty" in config and "penalty_window" not in fields:
-        fields.setdefault("repetition_context_size", 0)  # transformers has no window
-    if "max_new_tokens" in config:
-        fields["max_tokens"] = config["max_new_tokens"]
-    if "suppress_tokens" in config:
-        fields["banned_tokens"] = [*config.get("banned_tokens", ()), *config["suppress_tokens"]]
-    if "bad_words_ids" in config:
-        ends = config.get("eos_token_id")
-        spared = [[end] for end in (ends if isinstance(ends, list) else [ends])]
-        words = [ids for ids in config["bad_words_ids"] if ids not in spared]
-        fields["banned_sequences"] = [*config.get("banned_sequences", ()), *words]
-    if "sequence_bias" in config:
-        fields["logit_bias"] = [[token, amount] for (token,), amount in config["sequence_bias"]]
-    return fields
-
-
 class Loaded:
     """The model that mlx-lm's provider holds now, with the defaults for its requests."""
 
@@ -143,6 +118,7 @@ class Loaded:
         provider.load(*key)
         self.provider, self.key, self.flags = provider, key, flags
         self.tokenizer: TokenizerWrapper = provider.tokenizer
+        eos_tokens(self.tokenizer)  # a bad one fails the load, and not each request
         self.defaults = flag_defaults(flags, _saved_fields(key.model) if self.uses_config else {})
 
     @property
@@ -161,9 +137,9 @@ def _saved_fields(model: str) -> dict[str, Any]:
         log.warning("%s has no generation_config.json to take defaults from", model)
         return {}
     try:
-        fields = config_fields(json.loads(file.read_bytes()))
+        fields = server_defaults(read_config(file))
         Body.read(fields)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"--defaults model cannot follow {file}: {error}") from error
     log.info("Defaults from %s: %s", file, fields)
     return fields

@@ -1,11 +1,13 @@
 """Our settings in vLLM's SamplingParams: putting them there, admitting them, and their seed."""
 
+import dataclasses
 from typing import Any
 
 import tokensampler as ts
+from tokensampler.settings import Settings
 from tokensampler.vllm import settings
 from tokensampler.vllm.interface import SamplingParams
-from tokensampler.vllm.settings import KEY, Settings
+from tokensampler.vllm.settings import KEY, Description
 from tokensampler.vllm.tokenizers import ByteTokenizer
 
 # vLLM gives copy i of a request with n > 1 the seed plus i, and no other sign of which it is.
@@ -76,16 +78,17 @@ def admit(params: SamplingParams) -> None:
         params.extra_args = {**params.extra_args, _FIRST_SEED: params.seed}
 
 
-def settings_of(params: SamplingParams) -> Settings:
+def settings_of(params: SamplingParams) -> Description:
     """An admitted request's settings, which know the tokens at which vLLM will stop it."""
     stops = {"ignore_eos": params.ignore_eos, "stop_token_ids": params.stop_token_ids}
-    return settings.read(params.extra_args[KEY]).model_copy(update=stops)
+    given = settings.read(params.extra_args[KEY])
+    return dataclasses.replace(given, settings=given.settings.over(Settings(stops)))
 
 
-def key_of(params: SamplingParams, given: Settings) -> tuple[int | None, int]:
+def key_of(params: SamplingParams, given: Description) -> tuple[int | None, int]:
     """The seed and the stream of an admitted request, or of one of its copies."""
     first = params.extra_args.get(_FIRST_SEED, params.seed)
-    seed = first if given.seed in (None, -1) else given.seed
+    seed = first if (own := given.settings.get("seed")) is None else own
     return None if seed is None else seed % (1 << 64), 0 if first is None else params.seed - first
 
 
@@ -115,11 +118,11 @@ def _refuse_twins(params: SamplingParams, sampler: ts.Sampler) -> None:
             )
 
 
-def _check_seeds(params: SamplingParams, given: Settings) -> None:
-    seed, own = params.seed, given.seed
+def _check_seeds(params: SamplingParams, given: Description) -> None:
+    seed, own = params.seed, given.settings.get("seed")
     if seed is not None and not -(1 << 63) <= seed <= (1 << 63) - params.n:
         raise ValueError(f"vLLM's seed must be from -2^63 to 2^63 - n, but is {seed}")
-    if own is None or own == -1:
+    if own is None:
         return
     if seed is None and params.n > 1:
         raise ValueError("n above 1 needs vLLM's own seed, by which it tells the copies apart")

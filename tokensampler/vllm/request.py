@@ -40,7 +40,7 @@ class Request:
             self.end(error)
             return
         self._seed = spare_seed if seed is None else seed
-        self.backend = given.backend or backend
+        self.backend = given.options.get("backend", backend)
         self.has_memory = any(
             isinstance(s, ts.Mirostat | ts.AdaptiveP) for s in self._sampler.stages
         )

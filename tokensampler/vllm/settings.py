@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import reprlib
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import tokensampler as ts
-from tokensampler.server.fields import FieldError, SamplingFields, field
-from tokensampler.server.sampling import Tokenizer, make_sampler
+from tokensampler.settings import SettingError, Settings, sampler_arguments, vocab_size
+from tokensampler.settings.dialects import VLLM_PLUG_IN
+from tokensampler.settings.values import whole
+from tokensampler.typing import Tokenizer
 
 KEY = "tokensampler"
 _LONGEST_TEXT = 1 << 22
@@ -18,6 +21,16 @@ _STAGES = {
     if isinstance(kind := getattr(ts, name), type) and ts.Stage in kind.__mro__[1:]
 }
 _OPTIONS = ("vocab_size", "backend", "on_invalid")
+# What each field takes that the server lacks.
+_OWN: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "stages": (
+        f'at most {_MOST_STAGES} objects such as {{"stage": "TopK", "k": 40}}',
+        lambda stages: isinstance(stages, list) and len(stages) <= _MOST_STAGES,
+    ),
+    "vocab_size": ("a whole number, 1 or more", lambda n: type(whole(n)) is int and n >= 1),
+    "backend": ('"auto", "cpu" or "cuda"', lambda name: name in ("auto", "cpu", "cuda")),
+    "on_invalid": ('"warn", "raise" or "ignore"', lambda name: name in ("warn", "raise", "ignore")),
+}
 _LEFT_TO_VLLM = {
     "ignore_eos": "ignore_eos",
     "stop_token_ids": "stop_token_ids",
@@ -25,57 +38,57 @@ _LEFT_TO_VLLM = {
 }
 
 
-class Settings(SamplingFields):
-    """The server's fields, and what else it takes to describe any Sampler without hooks."""
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """Any Sampler without hooks: by the server's fields or by `stages`, and by its options."""
 
-    stages: list[dict[str, Any]] | None = field(
-        f'at most {_MOST_STAGES} objects such as {{"stage": "TopK", "k": 40}}',
-        max_length=_MOST_STAGES,
-    )
-    vocab_size: int | None = field("a whole number, 1 or more", ge=1)
-    backend: Literal["auto", "cpu", "cuda"] | None = field('"auto", "cpu" or "cuda"')
-    on_invalid: Literal["warn", "raise", "ignore"] | None = field('"warn", "raise" or "ignore"')
-
-    def check(self) -> None:
-        super().check()
-        for name, own in _LEFT_TO_VLLM.items():
-            if name in self.model_fields_set:
-                raise self.error(name, f"is left to vLLM: give the request {own} instead")
-        others = self.model_fields_set - {"stages", "seed", *_OPTIONS}
-        if self.stages is not None and others:
-            raise self.error(min(others), "cannot be given with stages, which is the whole chain")
+    settings: Settings
+    stages: list[Any] | None
+    options: dict[str, Any]
 
     def sampler(self, tokenizer: Tokenizer, backend: str = "auto") -> ts.Sampler:
-        """An unseeded sampler, with this back end unless the settings name one."""
-        options: dict[str, Any] = {"backend": backend, "on_invalid": "ignore"}
+        """An unseeded sampler, with this back end unless the options name one."""
         if self.stages is None:
-            fields = self.with_defaults(SamplingFields(temperature=1.0))
-            made = make_sampler(fields, tokenizer, 0)
+            arguments = sampler_arguments(self.settings, VLLM_PLUG_IN, tokenizer)
+            made = ts.Sampler(**arguments, vocab_size=vocab_size(tokenizer))
         else:
-            with self.blaming("stages"):
+            with self.settings.blaming("stages"):
                 made = ts.Sampler(stages=list(map(_read_stage, self.stages)))
                 made.start()  # refuses settings for several rows
-        options |= {name: value for name in _OPTIONS if (value := getattr(self, name))}
-        with self.blaming("backend", (RuntimeError,)):
+        options = {"backend": backend, "on_invalid": "ignore", **self.options}
+        try:
             return made.replace(seed=None, **options)
+        except RuntimeError as error:
+            raise SettingError("backend", f"cannot be used: {error}") from error
 
 
-def read(text: object) -> Settings:
+def read(text: object) -> Description:
     """The checked settings. A ValueError names the first at fault."""
     if not isinstance(text, str):
-        raise FieldError(KEY, f"must be a JSON object as text, but is {reprlib.repr(text)}")
+        raise SettingError(KEY, f"must be a JSON object as text, but is {reprlib.repr(text)}")
     if len(text) > _LONGEST_TEXT:
-        raise FieldError(KEY, f"must be at most {_LONGEST_TEXT:,} characters, but is {len(text):,}")
+        raise SettingError(
+            KEY, f"must be at most {_LONGEST_TEXT:,} characters, but is {len(text):,}"
+        )
     try:
         body = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FieldError(KEY, f"must be a JSON object as text: {error}") from None
+        raise SettingError(KEY, f"must be a JSON object as text: {error}") from None
     if not isinstance(body, dict):
-        raise FieldError(KEY, f"must be a JSON object as text, but is {reprlib.repr(text)}")
-    known = {*Settings.model_fields, *Settings.SPELLINGS, *Settings.UNSUPPORTED}
-    if unknown := body.keys() - known:
-        raise FieldError(reprlib.repr(min(unknown)), f"is not a setting of {KEY}")
-    return Settings.read(body)
+        raise SettingError(KEY, f"must be a JSON object as text, but is {reprlib.repr(text)}")
+    stages = body.pop("stages", None)
+    options = {name: value for name in _OPTIONS if (value := body.pop(name, None)) is not None}
+    settings = Settings.read(body, VLLM_PLUG_IN)
+    for name, own in _LEFT_TO_VLLM.items():
+        if name in settings.values:
+            raise settings.error(name, f"is left to vLLM: give the request {own} instead")
+    if stages is not None and (others := settings.values.keys() - {"seed"}):
+        raise settings.error(min(others), "cannot be given with stages, which is the whole chain")
+    for name, value in {"stages": stages, **options}.items():
+        allowed, accepts = _OWN[name]
+        if value is not None and not accepts(value):
+            raise SettingError(name, f"must be {allowed}, but is {reprlib.repr(value)}")
+    return Description(settings, stages, options)
 
 
 def write(sampler: ts.Sampler, seed: int | None) -> str:

@@ -24,9 +24,6 @@ class ByteTokenizer:
     def decode(self, token_ids: list[int], /) -> str:
         return bytes(token_ids).decode(errors="replace")
 
-    def batch_decode(self, sequences: list[list[int]]) -> list[str]:
-        return list(map(self.decode, sequences))
-
 
 class ModelTokenizer:
     """The model's own, with the end tokens of its generation config too."""
@@ -53,9 +50,6 @@ class ModelTokenizer:
     def decode(self, token_ids: list[int], /) -> str:
         self._require()
         return str(self._inner.decode(token_ids))
-
-    def batch_decode(self, sequences: list[list[int]]) -> list[str]:
-        return list(map(self.decode, sequences))
 
     def _require(self) -> None:
         if self._inner is None:

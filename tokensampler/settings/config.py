@@ -1,6 +1,5 @@
-"""The chain that a transformers generation config stands for. transformers is not imported."""
+"""transformers' generation configs, in our names. transformers is not imported."""
 
-import dataclasses
 import difflib
 import json
 import numbers
@@ -10,55 +9,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokensampler.presets.keywords import EDIT_KEYWORDS, KEYWORDS, stages_from_keywords
-from tokensampler.stages import MinTokens, Temperature, TopK, Typical
-from tokensampler.stages.base import Stage
-from tokensampler.stages.settings import LENGTH, token_ids, token_sequence
+from tokensampler.settings import values
+from tokensampler.settings.chain import CUTS
+from tokensampler.settings.dialects import SERVER, TRANSFORMERS
+from tokensampler.settings.table import KEYWORDS
+from tokensampler.stages.settings import LENGTH
 
 FILE_NAME = "generation_config.json"
 FILE_LIMIT = 1 << 22  # bytes: enough for any config, and a file of weights is refused unread
-DEFAULT_TOP_K = 50
 
-# What transformers applies only if do_sample is true.
-SAMPLING_SETTINGS = (
-    *("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p"),
-    *("epsilon_cutoff", "eta_cutoff"),
-)
-
-# Settings that change which token comes next and that no stage follows, with their off values.
-_BEYOND_US: dict[str, Any] = {
-    "num_beams": 1,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0,
-    "dola_layers": [],
-    "constraints": [],
-    "force_words_ids": [],
-    "guidance_scale": 1,
-    "watermarking_config": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "min_length": 0,  # it counts the prompt
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "forced_decoder_ids": [],
-    "exponential_decay_length_penalty": None,
-    # Not transformers' own, but some configs carry them for other engines.
-    "mirostat": 0,
-    "mirostat_mode": 0,
-    "dry_multiplier": 0,
-    "dynatemp_range": 0,
-    "repeat_penalty": 1,
-    "tfs": 1,
-    "tfs_z": 1,
-    "top_a": 0,
+# What transformers applies only if do_sample is true, each with the value that changes nothing.
+SAMPLING_SETTINGS = {
+    **dict.fromkeys(("temperature", "top_h", "top_p", "typical_p"), 1),
+    **dict.fromkeys(("top_k", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
 }
-_FOLLOWED = (
-    *KEYWORDS,
-    *("do_sample", "sequence_bias", "bad_words_ids", "min_new_tokens"),
-    *("suppress_tokens", "begin_suppress_tokens"),
-)
+_FOR_SAMPLING = [
+    name
+    for name in KEYWORDS
+    if name in {*CUTS, "temperature", "xtc_threshold", "min_tokens_to_keep"}
+]
+_TRANSLATED = ("do_sample", "bad_words_ids", "min_new_tokens", "suppress_tokens")
+_FOLLOWED = {*TRANSFORMERS.names, *_TRANSLATED} - {"seed"}
 # The others are too like harmless keys, such as max_tokens.
-_MISSPELLABLE = sorted({*_FOLLOWED} - {"min_tokens", "min_new_tokens", "end_tokens"})
+_MISSPELLABLE = sorted(_FOLLOWED - {"min_tokens", "min_new_tokens", "end_tokens"})
 # A key that marks each of the files that lie beside a generation config.
 _OTHER_FILES = {
     "model_type": "model",
@@ -68,7 +41,7 @@ _OTHER_FILES = {
 }
 
 
-def read_settings(config: Any) -> dict[str, Any]:
+def read_config(config: Any) -> dict[str, Any]:
     """The settings that are not None in a GenerationConfig, dict, JSON file or model folder."""
     if isinstance(config, str | os.PathLike):
         config = _read_file(Path(config).expanduser())
@@ -79,7 +52,7 @@ def read_settings(config: Any) -> dict[str, Any]:
             "config must be a GenerationConfig, a dict, a JSON file or a model folder, "
             f"but got {type(config).__name__}"
         )
-    settings = {name: value for name, value in config.items() if value is not None}
+    settings = {name: values.whole(value) for name, value in config.items() if value is not None}
     described = next((kind for name, kind in _OTHER_FILES.items() if name in settings), None)
     if described and settings.keys().isdisjoint(_FOLLOWED):
         raise ValueError(
@@ -89,39 +62,85 @@ def read_settings(config: Any) -> dict[str, Any]:
     return settings
 
 
-def sampling_stages(settings: Mapping[str, Any]) -> list[Stage]:
-    """The stages that follow the edits, with transformers' defaults and its rule for ties."""
-    if not _samples(settings):
-        return [Temperature(0)]
-    keywords = {"top_k": DEFAULT_TOP_K, **settings}
-    keywords = {name: keywords.get(name) for name in KEYWORDS if name not in EDIT_KEYWORDS}
-    if keywords["xtc_probability"] is not None:
-        keywords["end_tokens"] = _end_tokens(settings)
-    return [
-        dataclasses.replace(stage, keep_ties=True) if isinstance(stage, TopK | Typical) else stage
-        for stage in stages_from_keywords("transformers", keywords)
-    ]
-
-
-def stages_from_config(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Stage]:
-    """The whole chain. An override of None turns a setting off, as it does in generate()."""
-    known = (*_FOLLOWED, *_BEYOND_US, *saved, "eos_token_id")
+def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What generate() would follow of a config. An override of None turns a setting off."""
+    known = (*_FOLLOWED, *TRANSFORMERS.unsupported, *saved, "eos_token_id")
     if unknown := [name for name in overrides if name not in known]:
         raise TypeError(
             f"from_generation_config has no setting {', '.join(unknown)}: it takes those of a "
             "generation config, and the keywords of Sampler but for order and stages"
         )
-    settings = {**saved, **overrides}
+    config = {**saved, **overrides}
     if "min_tokens" in overrides or "min_new_tokens" in overrides:  # two names for one setting
-        settings |= {name: overrides.get(name) for name in ("min_tokens", "min_new_tokens")}
-    if problems := _not_honoured(settings):
+        config |= {name: overrides.get(name) for name in ("min_tokens", "min_new_tokens")}
+    if problems := _not_honoured(config):
         raise ValueError(
             f"a Sampler cannot honour {'; '.join(problems.values())}. To go on without, pass "
             + ", ".join(_switched_off(name) for name in problems)
         )
-    if not _samples(settings):
-        _point_out_unused(settings, overrides)
-    return [*_edit_stages(settings), *sampling_stages(settings)]
+    if not _samples(config):
+        _point_out_unused(config, overrides)
+    if config.get("top_k", 0) is None:
+        config["top_k"] = 0
+    followed = {name: config.get(name) for name in config.keys() & {*_FOLLOWED, "eos_token_id"}}
+    return dict(sorted(followed.items())) | {"do_sample": _samples(config)}
+
+
+def in_our_names(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For the dialect of transformers. Without do_sample, a setting for sampling turns it on."""
+    settings = _renamed(config)
+    words = _bad_words(config)
+    _extend(settings, "banned_tokens", [ids[0] for ids in words if len(ids) == 1])
+    _extend(settings, "banned_sequences", [ids for ids in words if len(ids) > 1])
+    if settings.keys() & {"min_tokens", "xtc_probability"} and (ends := _end_tokens(config)):
+        settings["end_tokens"] = ends
+    if _samples(config) if config.get("do_sample") is not None else unused_if_greedy(config):
+        return settings
+    greedy = {name: value for name, value in settings.items() if name not in _FOR_SAMPLING}
+    return greedy | {"temperature": 0, "top_k": 0}
+
+
+def server_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `tokensampler serve` that a config stands for."""
+    overridden(config, {"do_sample": True})  # it refuses what no stage follows
+    fields = {
+        SERVER.names[name]: value
+        for name, value in _renamed(config).items()
+        if name in SERVER.names and name != "seed"
+    }
+    _extend(fields, "banned_sequences", _bad_words(config))
+    if "sequence_bias" in config:
+        own = values.biases("logit_bias", config.get("logit_bias", []))
+        fields["logit_bias"] = [*map(list, own), *_renamed(config)["sequence_bias"]]
+    if "do_sample" in config:
+        fields["temperature"] = config.get("temperature", 1) if _samples(config) else 0
+    if "repetition_penalty" in config and "penalty_window" not in fields:
+        fields.setdefault("repetition_context_size", 0)  # transformers has no window
+    if "max_new_tokens" in config:
+        fields["max_tokens"] = config["max_new_tokens"]
+    return fields
+
+
+def _renamed(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the bad words, do_sample and eos_token_id."""
+    dropped = (*_TRANSLATED, "eos_token_id")
+    settings = {name: v for name, v in config.items() if v is not None and name not in dropped}
+    if (fewest := _min_tokens(config)) is not None:
+        settings["min_tokens"] = fewest
+        settings.pop("min_length", None)  # as in generate(), min_new_tokens takes its place
+    if (suppressed := config.get("suppress_tokens")) is not None:
+        _extend(settings, "banned_tokens", list(values.ids("suppress_tokens", suppressed)))
+    if "sequence_bias" in settings:
+        pairs = _sequence_bias(settings["sequence_bias"])
+        if any(len(ids) != 1 for ids in pairs):
+            raise ValueError("sequence_bias is supported only for sequences of one token")
+        settings["sequence_bias"] = [[token, amount] for (token,), amount in pairs.items()]
+    return settings
+
+
+def _extend(settings: dict[str, Any], name: str, more: list[Any]) -> None:
+    if more:
+        settings[name] = [*KEYWORDS[name].check(name, settings.get(name, ())), *more]
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -160,14 +179,14 @@ def _not_honoured(settings: Mapping[str, Any]) -> dict[str, str]:
             continue
         if name == "min_length" and _min_tokens(settings) is not None:
             continue  # as in generate(), min_new_tokens takes its place
-        if name in _BEYOND_US:
-            if value != _BEYOND_US[name]:
+        if name in TRANSFORMERS.unsupported:
+            if value not in TRANSFORMERS.unsupported[name]:
                 problems[name] = f"{name}={value!r:.60}"
         elif name in ("min_new_tokens", "min_tokens"):
             if LENGTH.check(name, value) and not _end_tokens(settings):
                 problems[name] = f"{name}={value!r:.60} with no eos_token_id or end_tokens"
         elif name == "sequence_bias":
-            if any(len(ids) != 1 for ids, _ in _sequences(name, value)):
+            if any(len(ids) != 1 for ids in _sequence_bias(value)):
                 problems[name] = f"{name} with a sequence that is not one token"
         elif name not in _FOLLOWED and (meant := _misspelling_of(str(name))):
             problems[name] = f"{name!r}, which looks like a misspelling of {meant}"
@@ -188,7 +207,7 @@ def _switched_off(name: str) -> str:
 
 def unused_if_greedy(settings: Mapping[str, Any]) -> list[str]:
     """The settings that ask for sampling."""
-    names = [n for n in KEYWORDS if n not in EDIT_KEYWORDS and settings.get(n) is not None]
+    names = [name for name in _FOR_SAMPLING if settings.get(name) is not None]
     return [] if settings.get("temperature") == 0 else names
 
 
@@ -209,22 +228,30 @@ def _point_out_unused(settings: Mapping[str, Any], overrides: Mapping[str, Any])
             warnings.warn(problem, stacklevel=4)
 
 
-def _sequences(name: str, value: Any) -> list[tuple[tuple[int, ...], Any]]:
-    """The entries of sequence_bias, or of a list of sequences, as (token ids, bias)."""
+def _sequence_bias(value: Any) -> dict[tuple[int, ...], Any]:
     try:
-        if name != "sequence_bias":
-            return [(token_sequence(name, token_ids(name, ids)), None) for ids in value]
         pairs = value.items() if isinstance(value, Mapping) else value
-        return [(token_ids(name, ids), bias) for ids, bias in pairs]
+        return {values.ids("sequence_bias", ids): bias for ids, bias in pairs}
     except (TypeError, ValueError) as error:
-        form = "[[[id, ...], bias], ...]" if name == "sequence_bias" else "[[id, ...], ...]"
-        raise ValueError(f"{name} must have the form {form}, but is {value!r:.60}") from error
+        form = "[[[id, ...], bias], ...]"
+        raise ValueError(
+            f"sequence_bias must have the form {form}, but is {value!r:.60}"
+        ) from error
+
+
+def _bad_words(config: Mapping[str, Any]) -> list[list[int]]:
+    """generate() never bans an end token as a bad word."""
+    if config.get("bad_words_ids") is None:
+        return []
+    ends = [(end,) for end in _end_tokens({"eos_token_id": config.get("eos_token_id")})]
+    words = values.sequences("bad_words_ids", config["bad_words_ids"])
+    return [list(ids) for ids in words if ids not in ends]
 
 
 def _end_tokens(settings: Mapping[str, Any]) -> tuple[int, ...]:
     for name in "end_tokens", "eos_token_id":
         if (ids := settings.get(name)) is not None:
-            return token_ids(name, [ids] if isinstance(ids, numbers.Integral) else ids)
+            return values.ids(name, [ids] if isinstance(ids, numbers.Real) else ids)
     return ()
 
 
@@ -233,32 +260,3 @@ def _min_tokens(settings: Mapping[str, Any]) -> Any:
     if ours is not None and theirs is not None and ours != theirs:
         raise ValueError(f"min_tokens={ours!r} and min_new_tokens={theirs!r} must not differ")
     return theirs if ours is None else ours
-
-
-def _edit_stages(settings: Mapping[str, Any]) -> list[Stage]:
-    def entries(name: str) -> list[tuple[tuple[int, ...], Any]]:
-        return [] if settings.get(name) is None else _sequences(name, settings[name])
-
-    def ids(name: str) -> tuple[int, ...]:
-        return () if settings.get(name) is None else token_ids(name, settings[name])
-
-    keywords = {name: settings.get(name) for name in EDIT_KEYWORDS}
-    if (fewest := _min_tokens(settings)) is not None:
-        keywords |= {"min_tokens": fewest, "end_tokens": _end_tokens(settings)}
-
-    ends = settings.get("eos_token_id")  # generate() never bans one as a bad word
-    ends = ends if isinstance(ends, list | tuple) else [ends]
-    bad_words = [words for words, _ in entries("bad_words_ids")]
-    single = [words[0] for words in bad_words if len(words) == 1 and words[0] not in ends]
-    longer = [words for words in bad_words if len(words) > 1]
-    keywords["banned_tokens"] = [*ids("banned_tokens"), *ids("suppress_tokens"), *single] or None
-    own = [words for words, _ in entries("banned_sequences")]
-    keywords["banned_sequences"] = [*own, *longer] or None
-
-    bias = {token: amount for (token,), amount in entries("sequence_bias")}
-    first = ids("begin_suppress_tokens")
-    return [
-        *stages_from_keywords("transformers", {"logit_bias": bias or None}),
-        *stages_from_keywords("transformers", keywords),
-        *([MinTokens(1, first)] if first else []),
-    ]

@@ -1,1 +1,0 @@
-"""The chains that keywords and generation configs stand for."""
