@@ -12,7 +12,7 @@ from tests.emulator import cuda_device, metal_device
 from tokensampler import backends
 from tokensampler.arrays import framework_of, to_numpy
 from tokensampler.backends.gpu.backend import lack
-from tokensampler.backends.gpu.call import Call
+from tokensampler.backends.gpu.call import GpuCall
 from tokensampler.backends.request import Request
 
 GPUS = {"metal": metal_device, "cuda": cuda_device}
@@ -53,7 +53,7 @@ class OnGpu:
             self.lacking.add(lacking)
             return on_host(backends.CPU)(plan, scores, inputs, want)
         before = self.emulator and len(self.emulator.dispatches)
-        with mock.patch.object(Call, "run", autospec=True, side_effect=Call.run) as run:
+        with mock.patch.object(GpuCall, "run", autospec=True, side_effect=GpuCall.run) as run:
             outcome = self._run(backend, plan, scores, inputs, want)
         if scores.size:
             assert run.called and (not self.emulator or len(self.emulator.dispatches) > before)

@@ -39,6 +39,8 @@ def test_these_are_all_the_sampling_kernels():
 )
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_variant_compiles_and_fuses_nothing(name, capability):
+    if capability == (12, 0) and compiler.nvrtc().nvrtcVersion()[1:] < (12, 8):
+        pytest.skip("NVRTC knows sm_120 from CUDA 12.8 on")
     built = compiler.build(SOURCES[name], compiler.options_for(capability))
     assert built.cubin.startswith(b"\x7fELF") and name.encode() in built.cubin
     assert f".entry {name}(".encode() in built.ptx

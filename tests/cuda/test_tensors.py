@@ -46,7 +46,11 @@ def no_synchronisation():
 
 
 def test_importing_the_back_end_imports_no_framework():
-    code = "import sys, tokensampler; sys.exit(bool({'torch', 'cuda'} & set(sys.modules)))"
+    """The bindings for CUDA 12 have Python import their empty package `cuda` as it starts."""
+    code = (
+        "import sys; before = set(sys.modules); import tokensampler; "
+        "sys.exit(any(x.split('.')[0] in ('torch', 'cuda') for x in set(sys.modules) - before))"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -49,9 +49,9 @@ def test_any_schedule_gives_the_same(name, emulated, seed):
         workloads.edits(name)
 
 
-@pytest.mark.parametrize("layout", parity.LAYOUTS)
-def test_another_tile_size_gives_the_same(monkeypatch, layout):
+@pytest.mark.parametrize("schedule", parity.SCHEDULES)
+def test_another_tile_size_gives_the_same(monkeypatch, schedule):
     """With 256 scores a tile, these rows also have more tiles than a group has lanes."""
     monkeypatch.setattr(sequence, "TILE_BITS", 8)
     with cuda_device():
-        assert parity.compare(backends.CUDA, parity.LAYOUTS[layout], "float32") is None
+        assert parity.compare(backends.CUDA, parity.SCHEDULES[schedule], "float32") is None

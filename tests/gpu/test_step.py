@@ -22,8 +22,8 @@ MIXED = [
     [ts.RepetitionPenalty(2, window=20), ts.Temperature(0)],
     [ts.TopK(50), ts.XTC(0.5, 0.02), ts.Temperature(0.7)],
     [ts.TopP(0.5), ts.PresencePenalty(-9, penalize_prompt=False), ts.TopK(3)],
-    [ts.NoRepeatNGram(1), ts.TopK(2)],
-    [],
+    [ts.NoRepeatNGram(1), ts.MinTokens(3, PROMPT), ts.TopK(2)],
+    [ts.ThinkingBudget(2, start=PROMPT[-2:], end=[4100, 9])],
 ]
 
 
@@ -48,8 +48,8 @@ def test_rows_get_the_cpus_tokens(gpu, chains, masked):
 @pytest.mark.parametrize(
     ("chains", "kernels"),
     [
-        (PLAIN, "edit survey histogram cut weigh draw"),
-        (MIXED, "recall edit survey histogram cut weigh xtc kept edit survey cut weigh draw"),
+        (PLAIN, "edit histogram cut weigh draw"),
+        (MIXED, "recall edit histogram cut weigh xtc kept edit cut weigh draw"),
     ],
     ids=["plain", "mixed"],
 )
@@ -63,7 +63,7 @@ def test_mixed_requests_make_one_set_of_dispatches(name, emulated, chains, kerne
 
 
 @pytest.mark.parametrize("together", [False, True])
-def test_min_tokens_goes_to_the_gpu_once_it_has_been_met(name, emulated, together):
+def test_min_tokens_stays_on_the_gpu(name, emulated, together):
     stages = [ts.LogitBias({3: 50}), ts.MinTokens(2, [3]), ts.TopK(5)]
     with emulated() as device:
         generation, seen = ts.Sampler(stages=stages, seed=0, backend=name).start(), []
@@ -72,7 +72,7 @@ def test_min_tokens_goes_to_the_gpu_once_it_has_been_met(name, emulated, togethe
             scores = to_gpu(name, scores)
             token = ts.step([generation], scores) if together else generation.step(scores)
             seen.append((token.item() == 3, bool(device.dispatches)))
-    assert seen == [(False, False)] * 2 + [(True, True)] * 2
+    assert seen == [(False, True)] * 2 + [(True, True)] * 2
 
 
 def test_each_row_has_its_own_policy_for_bad_scores(gpu):

@@ -33,11 +33,20 @@ def edits(name, dtype="float32"):
         ts.RepetitionPenalty(1.2, window=4),
         ts.FrequencyPenalty(0.1),
         ts.DRY(0.5, breakers=[9, (5, 4100), (5, 6, 7)]),
+        ts.MinTokens(9, [7, 4097]),
+        ts.ThinkingBudget(1, start=[9], end=[8, 9]),
         ts.Temperature(0.7),
     ]
     mask = np.full(WIDTH // 32 - 1, -3, np.int32)
     wants = [Want(weights=True, scores=True)]
     on_gpu(name).check(stages, rows(dtype)[:1], draws=0, wants=wants, tokens=HISTORY, mask=mask)
+
+
+def controls(name):
+    """One row has a forced end id and nothing else, and the other a token in its other tile."""
+    stages = [ts.ThinkingBudget([0, 999], start=[9], end=[4100]), ts.AllowedTokens([5, 4100])]
+    stages.append(ts.MinTokens(9, [4100]))
+    assert on_gpu(name).run(stages, rows(), tokens=HISTORY).token.tolist() == [4100, 5]
 
 
 def narrow_rows(name):
@@ -58,5 +67,6 @@ def logprobs(name, weights=(1, 3), masses=(2, 3)):
 def everything(name):
     cuts(name)
     edits(name)
+    controls(name)
     narrow_rows(name)
     logprobs(name)

@@ -34,6 +34,12 @@ def test_without_metal(monkeypatch):
     assert not device.is_default()
 
 
+def test_a_metal_build_that_is_given_no_gpu(monkeypatch):
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_count", lambda kind: 0)
+    assert device.why_missing.__wrapped__() == "MLX finds no Metal device"
+
+
 def test_a_missing_device_can_be_made_a_failure(monkeypatch):
     monkeypatch.setattr(device, "find", lambda: None)
     monkeypatch.setenv(REQUIRE_METAL, "1")
@@ -64,7 +70,7 @@ class TestWithMetal:
             ([ts.DRY(1, base=1.001)], "DRY"),
             ([ts.Mirostat()], "mirostat"),
             ([ts.RepetitionPenalty(2, normalized=True)], "normalized"),
-            ([ts.MinTokens(1, [3])], "min-tokens"),
+            ([ts.MinTokens(1, [3])] * 33, "32 minimum lengths"),
         ],
     )
     def test_what_the_kernels_lack_goes_by_readback(self, backend, stages, named):

@@ -11,7 +11,7 @@ import pytest
 import tokensampler as ts
 from tests.emulator import emulated_device
 from tokensampler.arrays.tracing import is_scheduled
-from tokensampler.backends.gpu.call import Call
+from tokensampler.backends.gpu.call import GpuCall
 from tokensampler.backends.metal import device
 
 mx = pytest.importorskip("mlx.core")
@@ -43,6 +43,7 @@ CHAINS = {
     "XTC": [ts.TopP(0.9), ts.XTC(0.7, 0.005, special_tokens=[7]), ts.TopK(9)],
     "generated only": [ts.FrequencyPenalty(-3, penalize_prompt=False)],
     "bans": [ts.LogitBias({4991: 20, 4992: 20}), ts.NoRepeatNGram(3), ts.BannedSequences([[4992]])],
+    "minimum": [ts.LogitBias({7: 20}), ts.MinTokens(6, [7]), ts.TopK(9)],
     "hooks": [ts.Temperature(0.7), ts.TopK(999), boost, boost, ts.TopP(0.9)],
 }
 
@@ -81,7 +82,7 @@ def test_repeated_calls_take_the_short_way_to_the_same_tokens(monkeypatch, name,
         drawn = [sampler(lazy(scores))]
         with monkeypatch.context() as patch:
             if backend == "auto":
-                patch.setattr(Call, "run", lambda *_: pytest.fail("the long way"))
+                patch.setattr(GpuCall, "run", lambda *_: pytest.fail("the long way"))
             drawn += [sampler(lazy(scores)) for _ in range(2)]
             drawn.append(sampler.draw(lazy(scores), stream=2**32 - 1, position=2**64 - 1).token)
         assert backend == "cpu" or not any(map(is_scheduled, drawn))
@@ -99,7 +100,7 @@ def test_a_history_takes_the_short_way_too(monkeypatch, name, temperature):
         sampler.start().step(lazy(SCORES[0, 0]))
         generations = [sampler.start(), sampler.start(HISTORY[0, :14], stream=5)]
         with monkeypatch.context() as patch:
-            patch.setattr(Call, "run", lambda *_: pytest.fail("the long way"))
+            patch.setattr(GpuCall, "run", lambda *_: pytest.fail("the long way"))
             drawn = [x.step(lazy(row)) for row in SCORES[:, 1] for x in generations]
             generations[1].rewind(1)
             generations[1].append(lazy(np.array([4991, 4993], np.uint32)))

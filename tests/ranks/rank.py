@@ -3,6 +3,7 @@
 import datetime
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -85,9 +86,11 @@ def main(folder, rank):
     results["unseeded"] = unseeded_calls(layouts["vocabulary"])
 
     sharded = transformers.DistributedConfig(tp_size=2)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder / "model", distributed_config=sharded
-    )
+    # transformers shards onto torch's accelerator, and refuses to if that is a Mac's.
+    with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder / "model", distributed_config=sharded
+        )
     weight = model.model.layers[0].mlp.up_proj.weight
     results["shard"] = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
     results["generate"] = generate(model, 7)

@@ -110,8 +110,8 @@ def _versions(mx: Any) -> Iterator[list[str]]:
 def _problems(name: str, scores: Array) -> Iterator[str]:
     backend = backends.GPUS.get(name, backends.CPU)
     checks: list[tuple[Any, ...]] = [
-        (parity.compare, backend, layout, format, reference.run)
-        for layout, format in itertools.product(parity.LAYOUTS.values(), FORMATS)
+        (parity.compare, backend, schedule, format, reference.run)
+        for schedule, format in itertools.product(parity.SCHEDULES.values(), FORMATS)
     ]
     if name == "metal":
         checks += [(search.check, word_type) for word_type in search.WORD_TYPES]

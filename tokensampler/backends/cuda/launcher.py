@@ -116,6 +116,9 @@ class CudaLauncher:
             padded[: len(row)] = row
         return table
 
+    def queue(self, *arrays: Array) -> None:
+        """torch has queued them already."""
+
     def has_values(self, array: Array) -> bool:
         return not self._is_capturing
 

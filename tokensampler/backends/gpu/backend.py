@@ -14,11 +14,11 @@ from tokensampler.arrays import Array, to_numpy
 from tokensampler.backends import cpu
 from tokensampler.backends.base import Replay
 from tokensampler.backends.gpu import parity, sequence
-from tokensampler.backends.gpu.call import Call
+from tokensampler.backends.gpu.call import GpuCall
 from tokensampler.backends.gpu.launcher import Launcher
 from tokensampler.backends.gpu.program import Program, program_for
 from tokensampler.backends.gpu.selfcheck import SelfCheck
-from tokensampler.backends.gpu.sequence import Layout
+from tokensampler.backends.gpu.sequence import Schedule
 from tokensampler.backends.request import Request
 from tokensampler.plan import Outcome, Plan, Want
 
@@ -78,13 +78,13 @@ class GpuBackend(abc.ABC):
                 return "probabilities are wanted, which are worked out on the CPU"
         if lacking := lack(plans, request, want):
             return f"the {self.title} kernels lack {lacking}"
-        program = _program(plans, request)
+        program = program_for(plans)
         results = _KEPT if want == _SCORES_ONLY else _results(program, want)
-        layout = program.layout(request.mask is not None, results)
+        schedule = program.schedule(request.mask is not None, results)
         format = sequence.format_of(request.scores)
-        features = _features(layout, format, self.device_of(request.scores))
+        features = _features(schedule, format, self.device_of(request.scores))
         with nullcontext() if self.selfcheck.has_seen(features) else self.checking(request.scores):
-            failure = self.selfcheck.failure(features, parity.compare, self, layout, format)
+            failure = self.selfcheck.failure(features, parity.compare, self, schedule, format)
         if failure:
             self.selfcheck.give_up(failure, asked)
         return failure
@@ -92,9 +92,9 @@ class GpuBackend(abc.ABC):
     def run(self, plan: Plan, request: Request, want: Want) -> Outcome:
         if not math.prod(request.scores.shape):
             return cpu.run(plan, request.to_batch(plan), want)
-        program = _program([plan], request)
+        program = program_for([plan])
         request = self.seeded(request, program.is_random, _counts(program, request))
-        call = Call(self.launcher_for(request.scores), program, request)
+        call = GpuCall(self.launcher_for(request.scores), program, request)
         outcome = _outcome(call, plan, request, want)
         if want.top:  # no kernel lists the best tokens
             ranked = cpu.run(plan, request.to_batch(plan), want)
@@ -102,18 +102,18 @@ class GpuBackend(abc.ABC):
         return outcome
 
     def run_rows(self, plans: Sequence[Plan], request: Request, want: Want) -> Outcome:
-        program = _program(plans, request)
+        program = program_for(plans)
         request = self.seeded(request, program.is_random, _counts(program, request))
-        call = Call(self.launcher_for(request.scores), program, request, by_row=True)
+        call = GpuCall(self.launcher_for(request.scores), program, request, by_row=True)
         return _outcome(call, plans[0], request, want)
 
     def scores_after(self, plan: Plan, request: Request) -> tuple[Array, Any]:
         if not math.prod(request.scores.shape):
             status = np.zeros(request.scores.shape[:-1], np.uint8)
             return request.framework.float32_copy(request.scores), status
-        program = _program([plan], request)
+        program = program_for([plan])
         request = self.seeded(request, program.has_coins, _counts(program, request))
-        call = Call(self.launcher_for(request.scores), program, request)
+        call = GpuCall(self.launcher_for(request.scores), program, request)
         found = call.run(_KEPT, tempered=True)
         scores, status = call.like_scores(found["kept"]), found["statuses"].reshape(call.rows)
         if call.launcher.holds(request.scores):
@@ -126,21 +126,17 @@ def lack(plans: Sequence[Plan], request: Request, want: Want) -> str | None:
     """The name of something that the call needs and that no kernel has."""
     unserved = (x for x in _UNSERVED if getattr(want, x) != getattr(_TOKEN_ONLY, x))
     given = None if request.given is None else "given tokens"
-    return _program(plans, request).lacking or next(unserved, given)
+    return program_for(plans).lacking or next(unserved, given)
 
 
 def _counts(program: Program, request: Request) -> bool:
     """Whether the result depends on a count of calls that is kept in Python."""
-    return request.counted or (program.spares_prompt and request.generated is not None)
-
-
-def _program(plans: Sequence[Plan], request: Request) -> Program:
-    return program_for(plans, request.position if request.generated is None else request.generated)
+    return request.counted or (program.counts and request.generated is not None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _features(layout: Layout, format: str, device: int) -> frozenset[Hashable]:
-    return frozenset((device, feature) for feature in sequence.features(layout, format))
+def _features(schedule: Schedule, format: str, device: int) -> frozenset[Hashable]:
+    return frozenset((device, feature) for feature in sequence.features(schedule, format))
 
 
 def _earlier_statuses(program: Program) -> list[str]:
@@ -153,7 +149,7 @@ def _results(program: Program, want: Want) -> tuple[str, ...]:
     return (*_DRAWN, *(name for name, is_wanted in others.items() if is_wanted), *scores)
 
 
-def _outcome(call: Call, plan: Plan, request: Request, want: Want) -> Outcome:
+def _outcome(call: GpuCall, plan: Plan, request: Request, want: Want) -> Outcome:
     found = call.run(_results(call.program, want))
     token, status = (found[name].reshape(call.rows) for name in _DRAWN)
     logprob = found["logprobs"].reshape(call.rows) if want.logprob else None

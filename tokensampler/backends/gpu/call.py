@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler._core import History
 from tokensampler.arrays import Array, to_numpy
 from tokensampler.backends.gpu import sequence, tables
 from tokensampler.backends.gpu.launcher import Constant, Launcher
@@ -14,9 +16,10 @@ from tokensampler.backends.request import Request, table
 from tokensampler.plan import Status
 
 _SETTINGS = "the per-row settings"
+_Entry = TypeVar("_Entry")
 
 
-class Call:
+class GpuCall:
     """The inputs of a request as tables. With `by_row`, they are as `Gpu.run_rows` gets them."""
 
     def __init__(
@@ -30,33 +33,56 @@ class Call:
             launcher, request.seed, request.stream, request.position, rows
         )
         self.generated = self.keys[2]
-        if program.spares_prompt and request.generated is not None:
-            self.generated = tables.key_tables(launcher, 0, 0, request.generated, rows)[2]
-        self.mask = self.history = None
-        if request.tokens is not None and by_row:
-            self.history = tables.histories_table(launcher, request.tokens, program.window)
-        elif request.tokens is not None:
-            self.history = tables.history_table(launcher, request.tokens, rows, program.window)
+        generated = request.generated
+        if program.counts and generated is not None and generated is not request.position:
+            self.generated = tables.key_tables(launcher, 0, 0, generated, rows)[2]
+        self.recent = self.forced = launcher.constant(sequence.NO_TOKENS)
+        if request.tokens is not None:
+            (self._read_each_history if by_row else self._read_history)(request.tokens)
+        self.mask = None
         if request.mask is not None and by_row:
             self.mask = tables.masks_table(launcher, request.mask, self.shape[-1])
         elif request.mask is not None:
             self.mask = tables.mask_table(launcher, request.mask, rows, self.shape[-1])
 
+    def _read_each_history(self, each: Sequence[object]) -> None:
+        launcher, program = self.launcher, self.program
+        if program.window:
+            self.recent = tables.recent_table(launcher, each, program.windows)
+        if program.most_limits:
+            self.forced = tables.forced_table(launcher, each, program.limits, self.shape[-1])
+
+    def _read_history(self, tokens: object) -> None:
+        launcher, program = self.launcher, self.program
+        if program.most_limits:
+            if launcher.holds(tokens):  # the scores are worked out while the host reads the ids
+                launcher.queue(tokens, self.scores)
+            tokens = tables.host_ids(tokens)
+            each = (
+                [tokens]
+                if isinstance(tokens, History)
+                else [*table("tokens", tokens, self.rows, 1)]
+            )
+            places = np.arange(len(program.limits)).reshape(program.shape)
+            limits = [program.limits[i] for i in table(_SETTINGS, places, self.rows, 0)]
+            count = max(len(each), len(limits))  # both line up with the rows, so one divides it
+            self.forced = tables.forced_table(
+                launcher, _stretched(each, count), _stretched(limits, count), self.shape[-1]
+            )
+        history = tables.history_table(launcher, tokens, self.rows, program.window)  # checks it too
+        if program.window:
+            self.recent = tables.recalled(launcher, history, program.window)
+
     def run(self, results: tuple[str, ...], tempered: bool = False) -> dict[str, Array]:
         """With `tempered`, "kept" is divided by the temperature."""
         launcher, program = self.launcher, self.program
-        layout = program.layout(self.mask is not None, results)
-        inputs = [self.scores, *self.keys] + ([] if self.mask is None else [self.mask])
-        width = 0
-        if layout.has_history:
-            history = self.history
-            if history is None:
-                history = tables.history_table(launcher, [], (), 0)
-            width = sequence.recall_width(history, program.window)
-            inputs += launcher.run(sequence.recall, width, history, reuse=False)
-            inputs.append(self.generated)
-        inputs += map(self._per_row, program.tables(layout, width, tempered))
-        found = launcher.run(sequence.run, layout, *inputs, reuse=True)
+        schedule = program.schedule(self.mask is not None, results)
+        inputs = [self.scores, *self.keys]
+        if schedule.has_edits:
+            mask = launcher.constant(sequence.NO_MASK) if self.mask is None else self.mask
+            inputs += mask, self.recent, self.generated, self.forced
+        inputs += map(self._per_row, program.tables(schedule, self.recent.shape[1], tempered))
+        found = launcher.run(sequence.run, schedule, *inputs, reuse=True)
         return dict(zip(results, found, strict=True))
 
     def _per_row(self, words: Constant) -> Array:
@@ -74,3 +100,7 @@ class Call:
             values = np.repeat(values, len(result) // len(values))
             result = np.where(to_numpy(flags) > Status.NAN, result, values)
         return result.reshape(self.rows)
+
+
+def _stretched(entries: Sequence[_Entry], count: int) -> list[_Entry]:
+    return [entries[i * len(entries) // count] for i in range(count)]

@@ -22,16 +22,20 @@ SETTINGS = {
     Op.DRY: "multiplier base allowed window spares_prompt",
     Op.BANNED_SEQUENCES: "",
     Op.NO_REPEAT_NGRAM: "n window",
+    Op.MIN_TOKENS: "n",
+    Op.THINKING_BUDGET: "n",
 }
 """The edits that the kernel has, and those of their settings that it follows."""
 
 # The kernel follows each repeat only until it has the n-gram, or DRY's penalty stops growing, which
 # keeps it linear in the history. It takes no settings for which that could be further than this.
 LONGEST_REPEAT = 1024
+MOST_MINIMUMS = 32  # in a chain: the kernel has a bit for each
 
-_ALLOW, _LISTED, _COUNTED, _SCALED, _REPEATED, _NGRAMS, _SEQUENCES = range(7)
-_HEAD_WORDS, _EDIT_WORDS = 3, 7
+_ALLOW, _LISTED, _COUNTED, _SCALED, _REPEATED, _NGRAMS, _SEQUENCES, _MINIMUM, _FORCED = range(9)
+_HEAD_WORDS, _EDIT_WORDS = 2, 9
 _LONGEST_HISTORY = 1 << 31
+_CONTROLS = (Op.MIN_TOKENS, Op.THINKING_BUDGET)
 
 
 class _Edit(NamedTuple):
@@ -59,19 +63,29 @@ def _growth(multiplier: float, base: float) -> float:
 
 
 class Edits:
-    """The edits of one phase, from each row's vocabulary size, temperature so far and steps."""
+    """The edits of one phase, from each row's temperature so far and steps.
 
-    def __init__(self, rows: Sequence[tuple[int, float, list[Step]]]) -> None:
-        self._rows = [(size, t, [s for s in steps if _is_on(s)]) for size, t, steps in rows]
-        steps = [step for _, _, row in self._rows for step in row]
+    A thinking budget's step has, as a second setting, its place among the row's budgets.
+
+    Attributes:
+        windows: how many of the last tokens each row's edits look at.
+        has_controls: whether there is a minimum or a thinking budget.
+        counts: whether they depend on how many tokens have been generated.
+    """
+
+    def __init__(self, rows: Sequence[tuple[float, list[Step]]]) -> None:
+        self._rows = [(t, [step for step in steps if _is_on(step)]) for t, steps in rows]
+        steps = [step for _, row in self._rows for step in row]
         self.any = bool(steps)
-        self.window = max(map(_window, steps), default=0)
-        self.spares_prompt = any(_setting(step, "spares_prompt") for step in steps)
-        self._counts = any(step.op == Op.FREQUENCY_PENALTY for step in steps)
+        self.windows = [max(map(_window, row), default=0) for _, row in self._rows]
+        self.has_controls = any(step.op in _CONTROLS for step in steps)
+        self.counts = self.has_controls or any(_setting(step, "spares_prompt") for step in steps)
+        frequent = [_window(step) for step in steps if step.op == Op.FREQUENCY_PENALTY]
+        self._frequency_window = max(frequent, default=0)
         self._tables: dict[tuple[int, bool], Constant] = {}
 
     def table(self, history_length: int, has_mask: bool) -> Constant:
-        most_seen = 1 << min(history_length, self.window).bit_length() if self._counts else 0
+        most_seen = 1 << min(history_length, self._frequency_window).bit_length()
         key = most_seen, has_mask
         if key not in self._tables:
             self._tables[key] = Constant([_words(*row, *key) for row in self._rows])
@@ -93,13 +107,15 @@ def _window(step: Step) -> int:
 
 
 def _words(
-    vocab_size: int, temperature: float, steps: list[Step], most_seen: int, has_mask: bool
+    temperature: float, steps: list[Step], most_seen: int, has_mask: bool
 ) -> NDArray[np.uint32]:
-    head, parts = [vocab_size, has_mask, len(steps)], []
+    head, parts = [has_mask, len(steps)], []
     offset = _HEAD_WORDS + _EDIT_WORDS * len(steps)
     for step in steps:
         kind, amounts, data = _edit(step, temperature, most_seen)
+        length = min(int(step.settings[0]), 2**64 - 1) if step.op in _CONTROLS else 0
         head += [kind, _window(step), int(_setting(step, "spares_prompt"))]
+        head += divmod(length, 1 << 32)
         head += [offset, len(amounts), offset + len(amounts), len(data)]
         parts += [np.array(amounts, np.float32).view(np.uint32), np.array(data, np.uint32)]
         offset += len(amounts) + len(data)
@@ -122,6 +138,10 @@ def _edit(step: Step, temperature: float, most_seen: int) -> _Edit:
         return _Edit(_NGRAMS, [-np.inf], [int(step.settings[0])])
     if step.op == Op.BANNED_SEQUENCES:
         return _sequences(sequences_in(step.ids))
+    if step.op == Op.MIN_TOKENS:
+        return _Edit(_MINIMUM, [-np.inf], sorted(step.ids))
+    if step.op == Op.THINKING_BUDGET:
+        return _Edit(_FORCED, data=[step.settings[1]])
     penalty = step.settings[0]
     if step.op == Op.REPETITION_PENALTY:
         return _Edit(_SCALED, [1 / limit_factor(penalty), limit_factor(penalty)])

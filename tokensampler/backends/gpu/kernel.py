@@ -14,10 +14,10 @@ BUFFER_TYPES = {
     name: kind
     for kind, names in {
         "uint8": "statuses",
-        "uint32": "program mask widths lane_keys earlier flags",
-        "uint64": "seeds streams positions generated numbers summaries histograms cuts ceilings "
-        "tile_masses tile_lasts reports weights",
-        "int64": "history recent",
+        "uint32": "program edits mask widths lane_keys new_lane_keys earlier flags",
+        "uint64": "seeds streams positions generated numbers summaries new_summaries histograms "
+        "cuts ceilings tile_masses tile_lasts reports weights",
+        "int64": "history recent forced",
         "float32": "edited kept logprobs",
     }.items()
     for name in names.split()
@@ -82,13 +82,19 @@ def _split(file: str, seen: set[str]) -> tuple[str, str]:
 _KEYS = "seeds streams positions"
 _SURVEYED = "scores program lane_keys summaries"
 RECALL = Kernel("recall", "history widths", "recent")
-EDIT = Kernel("edit", "scores program mask recent generated earlier", "edited")
+EDIT = Kernel(
+    "edit",
+    "scores program edits mask recent generated forced earlier",
+    "edited lane_keys summaries",
+)
 SURVEY = Kernel("survey", "scores program", "lane_keys summaries")
 HISTOGRAM = Kernel("histogram", _SURVEYED, "histograms")
 CUT = Kernel("cut", f"{_SURVEYED} histograms", "cuts")
 WEIGH = Kernel("weigh", f"{_SURVEYED} cuts", "tile_masses tile_lasts")
 XTC = Kernel("xtc", f"{_SURVEYED} cuts tile_masses numbers {_KEYS}", "ceilings")
-KEPT = Kernel("kept", f"{_SURVEYED} cuts ceilings earlier", "kept statuses flags")
+KEPT = Kernel(
+    "kept", f"{_SURVEYED} cuts ceilings earlier", "kept new_lane_keys new_summaries statuses flags"
+)
 WEIGHTS = Kernel("weights", f"{_SURVEYED} cuts", "weights")
 DRAW = Kernel(
     "draw", f"{_SURVEYED} cuts tile_masses tile_lasts earlier {_KEYS}", "tokens statuses reports"

@@ -1,6 +1,6 @@
 """The self-check's cases: rows that would expose a miscompiled kernel, and chains to run on them.
 
-The cases for a layout launch the same kernels as that layout, and no others.
+The cases for a schedule launch the same kernels as that schedule, and no others.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokensampler.arrays import NUMPY, to_numpy
 from tokensampler.backends import cpu
 from tokensampler.backends.base import Backend
-from tokensampler.backends.gpu.sequence import Layout, Needs
+from tokensampler.backends.gpu.sequence import Needs, Schedule
 from tokensampler.backends.request import Request
 from tokensampler.plan import Batch, Op, Outcome, Plan, Step, Want
 
@@ -48,15 +48,22 @@ _PENALTIES = [
     Step(Op.NO_REPEAT_NGRAM, (2, 6)),
     Step(Op.BANNED_SEQUENCES, (), (66_001, 5, 1, -1, 6, 5, 2, -1, 65_538, -1)),
 ]
+_THOUGHT = (66_000, 6, -1, 66_001, 5, 6, -1)  # the history ends in the start and most of the end
+_CONTROLS = [
+    Step(Op.THINKING_BUDGET, ((99, 99, 2, 99, 2, 99, 16, 17),), _THOUGHT),
+    # Row 2 is left with the forced id alone, so its minimum gives way. Row 4 has NaN at that id.
+    Step(Op.MIN_TOKENS, ((21, 21, 21, 20, 0, 21, 0, 2**32),), (6, 65_537, 66_016)),
+]
 
 _DRAWN = ("tokens", "statuses", "reports")
-LAYOUTS = {
-    "greedy": Layout((Needs(greedy=True),), False, False, _DRAWN),
-    "uncut": Layout((Needs(),), False, False, (*_DRAWN, "weights", "kept")),
-    "cuts": Layout((Needs(cuts=True),), False, False, (*_DRAWN, "logprobs")),
-    "histogram": Layout((Needs(histogram=True, cuts=True),), False, False, _DRAWN),
-    "edits": Layout((Needs(edits=True),), True, True, _DRAWN),
-    "phases": Layout((Needs(cuts=True, xtc=True), Needs(edits=True)), False, False, _DRAWN),
+SCHEDULES = {
+    "greedy": Schedule((Needs(greedy=True),), False, False, _DRAWN),
+    "uncut": Schedule((Needs(),), False, False, (*_DRAWN, "weights", "kept")),
+    "cuts": Schedule((Needs(cuts=True),), False, False, (*_DRAWN, "logprobs")),
+    "histogram": Schedule((Needs(histogram=True, cuts=True),), False, False, _DRAWN),
+    "edits": Schedule((Needs(edits=True),), True, True, _DRAWN),
+    "controls": Schedule((Needs(edits=True, controls=True),), True, False, _DRAWN),
+    "phases": Schedule((Needs(cuts=True, xtc=True), Needs(edits=True)), False, False, _DRAWN),
 }
 """Between them, these launch every kernel."""
 
@@ -89,7 +96,7 @@ class _Stored:
         return values
 
 
-def _request(layout: Layout, format: str) -> Request:
+def _request(schedule: Schedule, format: str) -> Request:
     with np.errstate(under="ignore"):
         rows = _rows()
         bfloat16 = (rows.view(np.uint32) >> 16).astype(np.uint16)
@@ -97,10 +104,10 @@ def _request(layout: Layout, format: str) -> Request:
     stored: Any = _Stored()
     request = Request(scores, stored, _SEED, position=(1 << 40) + 5, generated=20)
     generator = np.random.default_rng(1)
-    if layout.has_history:
+    if schedule.has_history or any(needs.controls for needs in schedule.phases):
         history = generator.choice([-1, 7, *range(65_536, 65_544), WIDTH - 1], 600)
         request.tokens = np.concatenate([history, *[[65_540, 65_541, 5, 66_000, 6, 66_001, 5]] * 3])
-    if layout.phases[0].edits:
+    if schedule.phases[0].edits:
         request.mask = generator.integers(0, 2**32, WIDTH // 32, np.uint32) | np.uint32(0xFF)
     return request
 
@@ -111,26 +118,26 @@ def _shapers(needs: Needs) -> list[list[Step]]:
     return _BINNED_CUTS if needs.histogram else _CUTS if needs.cuts else _UNCUT
 
 
-def _plan(layout: Layout, turn: int) -> Plan:
+def _plan(schedule: Schedule, turn: int) -> Plan:
     steps = [Step(Op.VOCAB_SIZE, (WIDTH - 2,))] if turn else []
-    for number, needs in enumerate(layout.phases):
+    for number, needs in enumerate(schedule.phases):
         steps.append(Step(Op.PRESENCE_PENALTY, (0, 0)))  # it is off, but starts a phase
         if needs.edits:
             allowed = tuple(np.flatnonzero(np.arange(WIDTH) % 1000 != 999).tolist())
-            steps += [Step(Op.ALLOW, (), allowed), _BIAS, *_PENALTIES * layout.has_history]
-            steps += [_CURE] if number else []
+            steps += [Step(Op.ALLOW, (), allowed), _BIAS, *_PENALTIES * schedule.has_history]
+            steps += [_CURE] * bool(number) + _CONTROLS * needs.controls
         choices = _shapers(needs)
         steps += choices[turn % len(choices)] + [_XTC] * needs.xtc
     return Plan(steps)
 
 
-def _cases(layout: Layout, format: str) -> Iterator[Case]:
+def _cases(schedule: Schedule, format: str) -> Iterator[Case]:
     """A batch of 8 for each plan, and its first row alone if the plan allows."""
-    batch, results = _request(layout, format), layout.results
+    batch, results = _request(schedule, format), schedule.results
     want = Want(mass="tokens" in results, weights="weights" in results, scores="kept" in results)
     want.logprob = "logprobs" in results
-    for turn in range(max(len(_shapers(needs)) for needs in layout.phases)):
-        plan = _plan(layout, turn)
+    for turn in range(max(len(_shapers(needs)) for needs in schedule.phases)):
+        plan = _plan(schedule, turn)
         yield plan, batch, want
         if not plan.shape:
             yield plan, dataclasses.replace(batch, scores=batch.scores[:1]), want
@@ -154,9 +161,11 @@ def _differences(case: Case, backend: Backend, right: Outcome) -> Iterator[str]:
             yield "tempered scores"
 
 
-def compare(backend: Backend, layout: Layout, format: str, oracle: Oracle = cpu.run) -> str | None:
-    """The first of a layout's cases in which a back end differs from the oracle."""
-    for case in _cases(layout, format):
+def compare(
+    backend: Backend, schedule: Schedule, format: str, oracle: Oracle = cpu.run
+) -> str | None:
+    """The first of a schedule's cases in which a back end differs from the oracle."""
+    for case in _cases(schedule, format):
         plan, request, want = case
         right = oracle(plan, request.to_batch(plan), want)
         if wrong := ", ".join(_differences(case, backend, right)):

@@ -1,6 +1,7 @@
 """A plan as the words that the kernels read. All that needs float64 is worked out here."""
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,10 @@ import numpy as np
 from tokensampler.backends.gpu import edits
 from tokensampler.backends.gpu.kernel import THREADS
 from tokensampler.backends.gpu.launcher import Constant, Shape, float_bits
-from tokensampler.backends.gpu.sequence import Layout, Needs
+from tokensampler.backends.gpu.sequence import Needs, Schedule
+from tokensampler.backends.gpu.thoughts import ThoughtLimit
 from tokensampler.operations import Kind
-from tokensampler.plan import VOCABULARY_LIMIT, Op, Plan, Step
+from tokensampler.plan import VOCABULARY_LIMIT, Op, Plan, Step, sequences_in
 from tokensampler.reference import arithmetic
 from tokensampler.reference.philox import FIRST_COIN_WORD
 
@@ -35,7 +37,7 @@ _TOP_K_SPAN = 64.0  # of scores below the top one
 _USUAL_VOCABULARY = 2**18
 
 
-class _Rule(NamedTuple):
+class _CutRule(NamedTuple):
     """As in row.h."""
 
     temperature: float
@@ -65,7 +67,7 @@ class _RowPhase:
     temperature_before: float
     temperature: float
     edits: list[Step] = field(default_factory=list)
-    rules: list[_Rule] = field(default_factory=list)
+    rules: list[_CutRule] = field(default_factory=list)
     greedy: bool = False
     xtc: list[int] = field(default_factory=list)  # its words; it ends the phase
 
@@ -75,13 +77,13 @@ class _RowPhase:
         elif op == Op.TEMPERATURE or (op == Op.TOP_K and value == 1 and not options[0]):
             self.greedy = True
         elif op == Op.TOP_K and value > 0:
-            self.rules.append(_Rule(self.temperature, fewest=value, keep_ties=options[0]))
+            self.rules.append(_CutRule(self.temperature, fewest=value, keep_ties=options[0]))
         elif op == Op.TOP_P and value < 1:
             share = max(arithmetic.share_word(value), 1)  # 0 and 1 both keep the top token
-            self.rules.append(_Rule(self.temperature, share, 0.0, options[0], options[1]))
+            self.rules.append(_CutRule(self.temperature, share, 0.0, options[0], options[1]))
         elif op == Op.MIN_P and value > 0:
             exponent = float(arithmetic.exponent_floor(arithmetic.log2(value)))
-            self.rules.append(_Rule(self.temperature, 0, exponent, options[0]))
+            self.rules.append(_CutRule(self.temperature, 0, exponent, options[0]))
 
     def exclude(self, step: Step) -> None:
         probability, threshold, fewest, keep_ties, coin = step.settings
@@ -97,6 +99,10 @@ class _RowPhase:
                 len(spared),
                 *spared,
             ]
+
+    def limits(self) -> list[ThoughtLimit]:
+        budgets = [step for step in self.edits if step.op == Op.THINKING_BUDGET]
+        return [ThoughtLimit(step.settings[0], *sequences_in(step.ids)) for step in budgets]
 
     def following(self) -> "_RowPhase":
         return _RowPhase(self.vocab_size, self.temperature, self.temperature)
@@ -125,10 +131,11 @@ class Phase:
 
     def __init__(self, rows: Sequence[_RowPhase]) -> None:
         self.rows = rows
-        self.edits = edits.Edits([(r.vocab_size, r.temperature_before, r.edits) for r in rows])
+        self.edits = edits.Edits([(row.temperature_before, row.edits) for row in rows])
         self.temperatures = np.array([row.temperature for row in rows])
         self.needs = Needs(
             edits=self.edits.any,
+            controls=self.edits.has_controls,
             histogram=any(row.histogram_span() for row in rows),
             cuts=any(row.rules and not row.greedy for row in rows),
             xtc=any(row.xtc for row in rows),
@@ -149,7 +156,9 @@ class Program:
     Attributes:
         shape: that of the rows of settings.
         lacking: what the plan has and the kernels do not, if anything. Then there are no phases.
-        window: how many of the last tokens its edits look at.
+        windows: how many of the last tokens each row's edits look at. `window` is the most.
+        limits: each row's thinking budgets. `most_limits` is the most that a row has.
+        counts: whether the token depends on how many have been generated.
         is_random: whether the token depends on the key.
     """
 
@@ -160,22 +169,25 @@ class Program:
         count = max(map(len, rows), default=0)  # a row with fewer passes through the rest
         padded = [row + [row[-1].following()] * (count - len(row)) for row in rows]
         self.phases = [Phase(phase) for phase in zip(*padded, strict=True)]
-        self.window = max((phase.edits.window for phase in self.phases), default=0)
-        self.spares_prompt = any(phase.edits.spares_prompt for phase in self.phases)
+        self.windows = list(map(max, zip(*(x.edits.windows for x in self.phases), strict=True)))
+        self.window = max(self.windows, default=0)
+        self.limits = [[x for phase in row for x in phase.limits()] for row in rows]
+        self.most_limits = max(map(len, self.limits), default=0)
+        self.counts = any(phase.edits.counts for phase in self.phases)
         self.has_coins = any(phase.needs.xtc for phase in self.phases)
         self.is_random = self.has_coins or not any(phase.needs.greedy for phase in self.phases)
 
-    def layout(self, has_mask: bool, results: tuple[str, ...]) -> Layout:
+    def schedule(self, has_mask: bool, results: tuple[str, ...]) -> Schedule:
         first, *others = (phase.needs for phase in self.phases)
         first = first._replace(edits=True) if has_mask else first
-        return Layout((first, *others), has_mask, self.window > 0, results)
+        return Schedule((first, *others), has_mask, self.window > 0, results)
 
-    def tables(self, layout: Layout, history_length: int, tempered: bool) -> Iterator[Constant]:
+    def tables(self, schedule: Schedule, history_length: int, tempered: bool) -> Iterator[Constant]:
         """In the order in which `sequence.run` takes them."""
-        for phase, needs in zip(self.phases, layout.phases, strict=True):
-            if needs.edits:
-                yield phase.edits.table(history_length, layout.has_mask and phase is self.phases[0])
+        for phase, needs in zip(self.phases, schedule.phases, strict=True):
             yield phase.table(tempered and phase is self.phases[-1])
+            if needs.edits:
+                yield phase.edits.table(history_length, schedule.has_mask)
 
 
 def _lack(step: Step) -> str | None:
@@ -190,7 +202,10 @@ def _lack(step: Step) -> str | None:
 
 def _phases(steps: Sequence[Step]) -> Iterator[_RowPhase]:
     phase, shaped = _RowPhase(VOCABULARY_LIMIT, 1.0, 1.0), False
+    places = itertools.count()
     for step in steps:
+        if step.op == Op.THINKING_BUDGET:
+            step = step._replace(settings=(*step.settings, next(places)))
         if step.op == Op.VOCAB_SIZE:
             phase.vocab_size = int(min(step.settings[0], VOCABULARY_LIMIT))
         elif step.op == Op.XTC:
@@ -211,13 +226,14 @@ def _phases(steps: Sequence[Step]) -> Iterator[_RowPhase]:
 
 
 _programs: weakref.WeakKeyDictionary[Plan, Program] = weakref.WeakKeyDictionary()
-_later_plans: weakref.WeakKeyDictionary[Plan, tuple[float, Plan]] = weakref.WeakKeyDictionary()
 
 
 def _program_of(plan: Plan) -> Program:
     program = _programs.get(plan)
     if program is None:
         lacking = next(filter(None, map(_lack, plan.steps)), None)
+        if sum(step.op == Op.MIN_TOKENS for step in plan.steps) > edits.MOST_MINIMUMS:
+            lacking = f"more than {edits.MOST_MINIMUMS} minimum lengths"
         settings = plan.settings.reshape(math.prod(plan.shape), *plan.settings.shape[-2:])
         rows = [] if lacking else [list(_phases(plan.steps_with(row))) for row in settings.tolist()]
         program = _programs[plan] = Program(plan.shape, rows, lacking)
@@ -232,26 +248,6 @@ def _joined(plans: tuple[Plan, ...]) -> Program:
     return Program((len(plans),), [[phase.rows[0] for phase in x.phases] for x in programs])
 
 
-def _past_its_minimum(plan: Plan, generated: object) -> Plan:
-    """No kernel has min-tokens, but once that many have been generated it does nothing."""
-    if type(generated) is not int or all(step.op != Op.MIN_TOKENS for step in plan.steps):
-        return plan
-    if plan not in _later_plans:
-        least = max(np.max(step.settings[0]) for step in plan.steps if step.op == Op.MIN_TOKENS)
-        _later_plans[plan] = least, Plan([x for x in plan.steps if x.op != Op.MIN_TOKENS])
-    least, later = _later_plans[plan]
-    return later if generated >= least and later.shape == plan.shape else plan
-
-
-def program_for(plans: Sequence[Plan], generated: object = None) -> Program:
-    """One plan's program, or one with a row from each, if none has per-row settings.
-
-    Args:
-        generated: how many tokens have been, if that is known. A list has a number for each plan.
-    """
-    program = _program_of(plans[0]) if len(plans) == 1 else _joined(tuple(plans))
-    if program.lacking and generated is not None:
-        counts = generated if isinstance(generated, list) else [generated] * len(plans)
-        if len(counts) == len(plans):
-            return program_for(list(map(_past_its_minimum, plans, counts)))
-    return program
+def program_for(plans: Sequence[Plan]) -> Program:
+    """One plan's program, or one with a row from each, if none has per-row settings."""
+    return _program_of(plans[0]) if len(plans) == 1 else _joined(tuple(plans))

@@ -3,6 +3,7 @@
 The kernels are compiled at run time, by a compiler that could reject or miscompile them.
 """
 
+import re
 from collections.abc import Callable, Hashable
 
 from tokensampler.caller import warn
@@ -10,14 +11,18 @@ from tokensampler.caller import warn
 Check = Callable[..., str | None]
 """Runs kernels beside the CPU, and returns what differed or None. It may also raise."""
 
+# MLX and NVIDIA's libraries have no class for it, so their words have to tell.
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out.?of.?memory|insufficient memory|malloc\]", re.I)
+
 
 def attempt(check: Check, *arguments: object) -> str | None:
     try:
         return check(*arguments)
     except Exception as error:  # whatever it is, these kernels cannot be used
-        if "MemoryError" in type(error).__name__:  # Python's or torch's; it may pass
+        problem = f"{type(error).__name__}: {error}"
+        if _OUT_OF_MEMORY.search(problem):  # that may pass, and says nothing of the kernels
             raise
-        return f"{type(error).__name__}: {error}"
+        return problem
 
 
 class SelfCheck:

@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tokensampler import _core
 from tokensampler.arrays import Array, Framework, dtype_name
 from tokensampler.backends import request
+from tokensampler.backends.gpu import sequence
 from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
 from tokensampler.backends.gpu.launcher import Launcher, Shape
+from tokensampler.backends.gpu.thoughts import NO_TOKEN, HostIds, ThoughtLimit, last_ids
 
 
 def lined_up(launcher: Launcher, name: str, table: Array, outer: Shape, rows: Shape) -> Array:
@@ -39,10 +43,19 @@ def scores_table(launcher: Launcher, scores: Array, framework: Framework) -> Arr
     return launcher.widened(flat(scores), -np.inf)
 
 
+def host_ids(tokens: Any) -> HostIds:
+    """One row's history, or None, on the host. This alone reads ids that are on the GPU."""
+    if isinstance(tokens, _core.History):
+        return tokens
+    return request.history([] if tokens is None else tokens)
+
+
 def _history(launcher: Launcher, tokens: Any, window: int) -> Array:
     if _holds_integers(launcher, tokens) and tokens.ndim:
         return launcher.cast(tokens, "int64")
-    ids = request.history(tokens)
+    ids = host_ids(tokens)
+    if isinstance(ids, _core.History):
+        return launcher.upload(last_ids(ids, window))
     end = ids[..., max(ids.shape[-1] - window, 0) :]
     return launcher.upload(ids if (end < 0).any() else end)  # padding does not count
 
@@ -53,18 +66,47 @@ def history_table(launcher: Launcher, tokens: Any, rows: Shape, window: int) -> 
     return launcher.widened(lined_up(launcher, "tokens", flat(ids), ids.shape[:-1], rows), -1)
 
 
-def histories_table(launcher: Launcher, each: Sequence[Any], window: int) -> Array:
-    """The same from a history or None for each row."""
-    rows = [_history(launcher, [] if ids is None else ids, window) for ids in each]
-    return launcher.widened(launcher.stacked(rows, -1), -1)
+def recalled(launcher: Launcher, history: Array, window: int) -> Array:
+    """The recent tokens of a table of histories, newest first, at the cost of a dispatch."""
+    width = sequence.recall_width(history.shape[1], window)
+    return launcher.run(sequence.recall, width, history, reuse=False)[0]
+
+
+def recent_table(launcher: Launcher, each: Sequence[Any], windows: Sequence[int]) -> Array:
+    """The same from a history or None for each row. Those all on the host need no dispatch."""
+    pairs, window = list(zip(each, windows, strict=True)), max(windows)
+    if any(size and launcher.holds(ids) for ids, size in pairs):
+        rows = [_history(launcher, ids if size else None, size) for ids, size in pairs]
+        return recalled(launcher, launcher.widened(launcher.stacked(rows, NO_TOKEN), -1), window)
+    ends = {i: last_ids(host_ids(ids), size) for i, (ids, size) in enumerate(pairs) if size}
+    width = sequence.recall_width(max(map(len, ends.values())), window)
+    table = np.full((len(pairs), width), NO_TOKEN, np.int64)
+    for i, ids in ends.items():
+        table[i, : len(ids)] = ids[::-1]
+    return launcher.upload(table)
+
+
+def forced_table(
+    launcher: Launcher, each: Sequence[Any], limits: Sequence[list[ThoughtLimit]], size: int
+) -> Array:
+    """For each row's history and thinking budgets, the ids that are due and that the row has."""
+    due = [[x.due(host_ids(ids)) for x in own] for ids, own in zip(each, limits, strict=True)]
+    table = np.full((len(due), max(PADDED_WIDTH, *map(len, due))), NO_TOKEN, np.int64)
+    for row, ids in zip(table, due, strict=True):
+        row[: len(ids)] = [token if token < size else NO_TOKEN for token in ids]
+    return launcher.upload(table)
+
+
+def _host_mask(mask: Any, size: int) -> NDArray[np.uint32]:
+    words = request.bitmask(mask)
+    request.refuse_flags(words, size)
+    return words.view(np.uint32)
 
 
 def _mask(launcher: Launcher, mask: Any, size: int) -> Array:
     """Only a mask with a word for each of `size` tokens is read: it may be flags and no bitmask."""
     if not (launcher.holds(mask) and mask.ndim and dtype_name(mask) in ("int32", "uint32")):
-        mask = request.bitmask(mask)
-        request.refuse_flags(mask, size)
-        return launcher.upload(mask.view(np.uint32))
+        return launcher.upload(_host_mask(mask, size))
     if mask.shape[-1] == size > 1:  # if it has no values, its shape alone decides
         words = request.bitmask(mask) if launcher.has_values(mask) else np.zeros(size, np.int32)
         request.refuse_flags(words, size)
@@ -77,10 +119,19 @@ def mask_table(launcher: Launcher, mask: Any, rows: Shape, size: int) -> Array:
 
 
 def masks_table(launcher: Launcher, each: Sequence[Any], size: int) -> Array:
-    """The same from a mask or None for each row."""
-    everything = np.full(-(-size // 32), -1, np.int32)
-    rows = [_mask(launcher, everything if mask is None else mask, size) for mask in each]
-    return launcher.widened(launcher.stacked(rows, 0), 0)
+    """The same from a mask or None for each row. If all are on the host, they go up as one."""
+    width = max(-(-size // 32), PADDED_WIDTH)
+    if any(map(launcher.holds, each)):
+        everything = np.full(width, -1, np.int32)
+        rows = [_mask(launcher, everything if mask is None else mask, size) for mask in each]
+        return launcher.widened(launcher.stacked(rows, 0), 0)
+    table = np.zeros((len(each), width), np.uint32)
+    for row, mask in zip(table, each, strict=True):
+        if mask is None:
+            row.fill(0xFFFF_FFFF)
+        else:
+            row[: len(mask)] = _host_mask(mask, size)[:width]
+    return launcher.upload(table)
 
 
 def key_tables(

@@ -15,7 +15,8 @@ def why_missing() -> str | None:
         mx = mlx()
     except ImportError:
         return "MLX is not installed"
-    if not mx.metal.is_available():
+    # The first holds in every Metal build of MLX, even in a session that is given no GPU.
+    if not (mx.metal.is_available() and mx.device_count(mx.gpu)):
         return "MLX finds no Metal device"
     if tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) < OLDEST_MLX:
         return f"MLX {mx.__version__} is older than {'.'.join(map(str, OLDEST_MLX))}"

@@ -15,7 +15,7 @@ from tokensampler.backends.gpu import sequence, tables
 from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
 from tokensampler.backends.gpu.launcher import Function, Launcher
 from tokensampler.backends.gpu.program import program_for
-from tokensampler.backends.gpu.sequence import Layout
+from tokensampler.backends.gpu.sequence import Schedule
 from tokensampler.backends.metal import device
 from tokensampler.backends.metal.launcher import LAUNCHER, MOST_GRAPHS
 from tokensampler.backends.request import Request
@@ -61,7 +61,7 @@ class Replay:
             return None
         if past is not None:
             return None if seed is None else self._draw_after(past, scores, seed, number, position)
-        ready = self._find(scores, stream is None)
+        ready = None if self._program.counts else self._find(scores, stream is None)
         if ready is None:
             return None
         if ready.keys is not None:
@@ -87,7 +87,7 @@ class Replay:
         if not self._find(scores, False, PADDED_WIDTH):  # then the ids are not wanted on the GPU
             return None
         ids = LAUNCHER.widened(tables.flat(past.on_device(self._framework, scores)), -1)
-        width = sequence.recall_width(ids, self._program.window)
+        width = sequence.recall_width(ids.shape[1], self._program.window)
         ready = self._find(scores, False, width)
         if ready is None or is_traced(scores, ids):
             return None
@@ -119,13 +119,13 @@ class Replay:
         if dtype_name(scores) not in FORMATS or program.shape not in ((), shape[:-1]):
             return None
         request = Request(scores, self._framework)
-        if program.lacking or bool(program.window) != bool(width):
+        if program.lacking or program.most_limits or bool(program.window) != bool(width):
             return None
         if self._gpu.declines(self._plans, request, Want(), self._asked):
             return None
-        layout = program.layout(False, ("tokens", "statuses"))
-        programs = [LAUNCHER.constant(table) for table in program.tables(layout, width, False)]
-        how = layout, numbered and program.is_random
+        schedule = program.schedule(False, ("tokens", "statuses"))
+        programs = [LAUNCHER.constant(table) for table in program.tables(schedule, width, False)]
+        how = schedule, numbered and program.is_random
         graph = LAUNCHER.graph(_draw, how, shape, (width,), *(table.shape for table in programs))
         keys = None if program.is_random else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
         return _Ready(graph, programs, keys, LAUNCHER.graphs.builds)
@@ -147,18 +147,20 @@ def _replayed(ready: _Ready, scores: Array, words: Array, *recent: Array) -> Out
 
 
 def _draw(
-    launcher: Launcher, how: tuple[Layout, bool], scores: Array, words: Array, *others: Array
+    launcher: Launcher, how: tuple[Schedule, bool], scores: Array, words: Array, *others: Array
 ) -> list[Array]:
     """The token, the status, and the table of keys, which serves as a receipt."""
-    (layout, numbered), rows = how, scores.shape[:-1]
+    (schedule, numbered), rows = how, scores.shape[:-1]
     streams = keys = words.reshape(-1, PADDED_WIDTH)
     if numbered and math.prod(rows) > 1:
         numbers = np.arange(math.prod(rows), dtype=np.uint64)
         streams = launcher.upload(numbers[:, None].repeat(PADDED_WIDTH, axis=1))
     table = launcher.widened(tables.flat(scores), -np.inf)
-    if layout.has_history:  # the position is also the number of tokens generated
-        others = others[0], keys, *others[1:]
-    token, status = sequence.run(launcher, layout, table, keys, streams, keys, *others)
+    if schedule.has_edits:  # the position is also the number of tokens generated
+        nothing = launcher.constant(sequence.NO_TOKENS)
+        recent, *rest = others if schedule.has_history else (nothing, *others)
+        others = launcher.constant(sequence.NO_MASK), recent, keys, nothing, *rest
+    token, status = sequence.run(launcher, schedule, table, keys, streams, keys, *others)
     if len(rows) != 1:
         status = status.reshape(rows)
         token = mlx().depends(token.reshape(rows), status)

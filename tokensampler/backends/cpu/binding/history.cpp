@@ -41,6 +41,18 @@ nb::object array(SharedHistory& shared, size_t start) {
   return result;
 }
 
+// The index after each occurrence of the pattern. Only the tokens that are new are searched.
+nb::object ends_of(SharedHistory& shared, const std::vector<int32_t>& pattern) {
+  if (pattern.empty()) throw nb::value_error("a pattern must have an id");
+  const Loan history(shared);
+  const std::vector<size_t>& ends = history->ends_of(pattern);
+  const npy_intp size = ends.size();
+  int64_t* items;
+  nb::object result = new_array(1, &size, items);
+  std::copy(ends.begin(), ends.end(), items);
+  return result;
+}
+
 }  // namespace
 
 void bind_history(nb::module_& module) {
@@ -50,6 +62,9 @@ void bind_history(nb::module_& module) {
       .def("extend", &extend)
       .def("truncate", &truncate)
       .def("__len__", [](SharedHistory& shared) { return Loan(shared)->tokens().size(); })
+      .def("ends_of", &ends_of, "pattern"_a,
+           nb::sig("def ends_of(self, pattern: collections.abc.Sequence[int]) "
+                   "-> numpy.typing.NDArray[numpy.int64]"))
       .def("array", &array, "start"_a = 0,
            nb::sig("def array(self, start: int = 0) -> numpy.typing.NDArray[numpy.int64]"));
 }

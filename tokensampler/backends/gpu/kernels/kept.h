@@ -1,6 +1,6 @@
 // The scores that a hook or a later edit gets: float32, and -inf where cut.
-#include "row.h"
 #include "sorted.h"
+#include "survey.h"
 
 namespace tokensampler {
 
@@ -32,15 +32,13 @@ TS_FUNCTION u32 quotient_of(u32 bits, u32 divisor_bits) {
 TS_FUNCTION bool is_excluded(Row row, u64 ceiling, u64 rank) {
   if (rank <= ceiling) return false;
   const TS_DEVICE u32* words = row.program + row.program[WORD_XTC];
-  const u32 count = words[XTC_SPARED_COUNT];
-  const u32 index = count_below(words + XTC_WORDS, count, i64(id_of(rank)));
-  return index == count || words[XTC_WORDS + index] != id_of(rank);
+  return !is_listed(words + XTC_WORDS, words[XTC_SPARED_COUNT], id_of(rank));
 }
 
 // Divides as Outcome.tempered_scores does, less the top score if that would overflow. `ceilings`
 // is read only for a row that has XTC.
-TS_FUNCTION void write_kept(Place place, Row row, Survey survey, u64 cut,
-                            const TS_DEVICE u64* ceilings, TS_DEVICE float* kept) {
+TS_FUNCTION Findings write_kept(Place place, Row row, Survey survey, u64 cut,
+                                const TS_DEVICE u64* ceilings, TS_DEVICE float* kept) {
   const u64 ceiling = row.program[WORD_XTC] != 0 ? ceilings[place.row] : survey.top;
   const u32 temperature = row.program[WORD_TEMPERATURE], top_key = key_of(survey.top);
   const bool divides =
@@ -49,6 +47,7 @@ TS_FUNCTION void write_kept(Place place, Row row, Survey survey, u64 cut,
                                      ~SIGN_BIT) == PLUS_INFINITY;
   TS_DEVICE u32* results =
       reinterpret_cast<TS_DEVICE u32*>(kept) + u64(place.row) * row.scores.width;
+  Findings findings = no_findings();
   for (u32 step = 0; step < LANE_SIZE; ++step) {
     const u32 id = id_in(place.part, place.lane, step);
     if (id >= row.scores.width) break;
@@ -56,8 +55,11 @@ TS_FUNCTION void write_kept(Place place, Row row, Survey survey, u64 cut,
     const u64 rank = rank_of(rank_key(bits), id);
     if (is_masked(bits) || rank < cut || is_excluded(row, ceiling, rank)) bits = MINUS_INFINITY;
     if (overflows) bits = bits_of(float_of(bits) - score_of(top_key));
-    results[id] = divides ? quotient_of(bits, temperature) : bits;
+    if (divides) bits = quotient_of(bits, temperature);
+    results[id] = bits;
+    findings = with_score(findings, id, bits);
   }
+  return findings;
 }
 
 }  // namespace tokensampler

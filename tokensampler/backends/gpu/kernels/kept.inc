@@ -1,4 +1,4 @@
-// A group for each tile: the scores that survive. The status is also written for the next phase.
+// A group for each tile: the scores that survive. The next phase also gets their survey and status.
 #include "kept.h"
 
 TS_GROUP_VARIABLE ts::u64 scratch[ts::SCRATCH_WORDS];
@@ -13,4 +13,5 @@ if (place.part == 0 && place.lane < ts::PADDED_WIDTH) {
   flags[ts::PADDED_WIDTH * ts::u64(place.row) + place.lane] = status;
   if (place.lane == 0) statuses[place.row] = ts::u8(status);
 }
-ts::write_kept(place, row, survey, cut, ceilings, kept);
+const ts::Findings findings = ts::write_kept(place, row, survey, cut, ceilings, kept);
+ts::write_survey(group, row, place.part, findings, new_lane_keys, new_summaries);

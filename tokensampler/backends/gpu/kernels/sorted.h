@@ -17,4 +17,9 @@ TS_FUNCTION u32 count_below(const TS_DEVICE u32* ids, u32 count, i64 id) {
   return low;
 }
 
+TS_FUNCTION bool is_listed(const TS_DEVICE u32* ids, u32 count, u32 id) {
+  const u32 index = count_below(ids, count, i64(id));
+  return index < count && ids[index] == id;
+}
+
 }  // namespace tokensampler
