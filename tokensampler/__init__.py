@@ -1,45 +1,33 @@
-"""Exact, reproducible and fast token sampling for LLM generation loops."""
+"""Exact, reproducible and fast token sampling for LLM generation loops.
 
-from tokensampler import aliases, stages  # noqa: F401
-from tokensampler.arrays import fresh_seed
-from tokensampler.backends.cpu import get_num_threads, set_num_threads
-from tokensampler.cdf import categorical, categorical_search, fixed_point_cdf
-from tokensampler.engine.choice import Choice
-from tokensampler.engine.invalid import InvalidScoresError, InvalidScoresWarning
-from tokensampler.generation import Generation, step
-from tokensampler.plan import Status
-from tokensampler.results.draw import Draw
-from tokensampler.results.explanation import Explanation
-from tokensampler.results.scored import Scored
-from tokensampler.sampler import Sampler
-from tokensampler.stages.base import Stage
-from tokensampler.stages.controls import *  # noqa: F403
-from tokensampler.stages.cuts import *  # noqa: F403
-from tokensampler.stages.edits import *  # noqa: F403
-from tokensampler.stages.memory import *  # noqa: F403
-from tokensampler.stages.temperature import *  # noqa: F403
-from tokensampler.typing import Hook
+The names, which public.py lists, are imported when the first is used. `tokensampler run` must start
+a program at once, and must not load NumPy before that program has set its environment for it.
+"""
+
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Choice",
-    "Draw",
-    "Explanation",
-    "Generation",
-    "Hook",
-    "InvalidScoresError",
-    "InvalidScoresWarning",
-    "Sampler",
-    "Scored",
-    "Stage",
-    "Status",
-    "categorical",
-    "categorical_search",
-    "fixed_point_cdf",
-    "fresh_seed",
-    "get_num_threads",
-    "set_num_threads",
-    "step",
-]
-__all__ += stages.__all__
+if TYPE_CHECKING:
+    from tokensampler.public import *  # noqa: F403
+else:
+
+    def _loaded() -> dict[str, object]:
+        if "__all__" not in globals():
+            public = vars(_import_module("tokensampler.public"))
+            names = sorted(name for name in public if not name.startswith("_"))
+            globals().update({name: public[name] for name in names}, __all__=names)
+        return globals()
+
+    def __getattr__(name: str) -> object:
+        # `from tokensampler import stages` asks here first, in the middle of another module's
+        # import. Loading everything then would be circular, so the import system is left to it.
+        is_module = name != "typing" and name.isidentifier() and _find_spec(f"{__name__}.{name}")
+        if is_module or name not in _loaded():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(_loaded())

@@ -1,6 +1,8 @@
 """Programs, seeds and pickles from the release still work. If one fails, mend the package."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -68,3 +70,15 @@ def test_only_additions_to_the_flags_pass():
     assert any(surface.breaks_in_flags(old | {"--lost": seed}, old))
     for change in {"default": 0}, {"required": True}, {"takes a value": False}, {"choices": [1]}:
         assert any(surface.breaks_in_flags(old, old | {"--seed": seed | change}))
+
+
+def test_pickles_open_in_a_process_that_has_imported_nothing():
+    """A module's old name must be importable by itself, and not only once the package is loaded."""
+    code = (
+        "import pickle, sys\n"
+        "stored = pickle.load(open(sys.argv[1], 'rb'))\n"
+        "print(type(pickle.loads(stored[sys.argv[2]])).__name__)"
+    )
+    for name in "Draw", "Explanation":
+        command = [sys.executable, "-c", code, FIRST.pickles, name]
+        assert subprocess.check_output(command, text=True).strip() == name
