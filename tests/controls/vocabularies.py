@@ -1,5 +1,7 @@
 """Small tokenizers of each kind."""
 
+import numpy as np
+
 from tests.support.tiny_models import tiny_tokenizer
 
 START, END, CALL, CALL_END = range(257, 261)
@@ -37,3 +39,11 @@ class Pieces:
 
     def decode(self, ids):
         return "".join(self.pieces[token] for token in ids)
+
+
+def allowed(controls, size):
+    """The ids that the chain may draw next."""
+    words, forced = controls.allowed(None, size)
+    if forced is not None or words is None:
+        return list(range(size)) if forced is None else [forced]
+    return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")[:size]).tolist()

@@ -1,0 +1,224 @@
+"""All the controls of one request, and the one rule for when they disagree.
+
+Constraints always hold: the caller's mask, the grammar, and a user's own controls. Ours give way
+at a step where they would leave no token, and a forced token goes before the banned phrases.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from tokensampler.controls import bitmasks
+from tokensampler.controls.base import Control
+from tokensampler.controls.bitmasks import Words
+from tokensampler.controls.loops import WIDTH, RepetitionLimit
+from tokensampler.controls.markers import Markers
+from tokensampler.controls.phases import Phases
+from tokensampler.controls.phrases import BannedPhrases
+from tokensampler.controls.search import START
+from tokensampler.controls.thinking import Ending, Thinking, is_inside_character
+from tokensampler.plan import VOCABULARY_LIMIT
+from tokensampler.typing import Constraint, Matcher
+
+_ControlT = TypeVar("_ControlT", bound=Control)
+
+
+class _Verdict(NamedTuple):
+    """What the budget and the limits on loops make of the text so far."""
+
+    ending: Ending | None = None  # of the thought that is open
+    end_tokens: tuple[int, ...] = ()  # if the answer ends in a loop
+    looped: tuple[str, ...] = ()
+
+
+class Controls:
+    """Its state follows from the prompt and the ids alone, so `append` can make it again.
+
+    Attributes:
+        is_binding: whether there is a grammar or a user's control, which can refuse a token.
+    """
+
+    def __init__(
+        self, stages: Sequence[Constraint], grammar: Constraint | None, prompt: Sequence[int]
+    ) -> None:
+        if isinstance(grammar, Control):
+            raise TypeError(f"{grammar} is a stage, and no grammar: give it to the Sampler")
+        self._grammar = None if grammar is None else grammar.matcher(list(prompt))
+        self._sources = [stage for stage in stages if not isinstance(stage, Control)]
+        self._own = [source.matcher(list(prompt)) for source in self._sources]
+        self.is_binding = grammar is not None or bool(self._own)
+
+        thinking = next(iter(_of_kind(Thinking, stages)), None)
+        both = [*stages, *(thinking.sampler.stages if thinking and thinking.sampler else ())]
+        # The thought's own sampler adds to each list. Its additions hold only in the thought.
+        self._limits = _of_kind(RepetitionLimit, stages), _of_kind(RepetitionLimit, both)
+        self._searches = [each._search for each in _of_kind(BannedPhrases, both)]
+        self._in_answer = len(_of_kind(BannedPhrases, stages))
+        self._budget = math.inf if not thinking or thinking.budget is None else thinking.budget
+        self._message = thinking._message if thinking else ()
+        markers = thinking._markers if thinking else _markers_of(grammar, self._grammar)
+
+        self._phases = markers and Phases(markers, prompt)
+        self._prompt_length, self._length = len(prompt), 0
+        self._text = bytearray()  # the generated ids, in which loops are searched for
+        self._states = [[START] for _ in self._searches]  # of each search, at each position
+        self._verdict = self._judge(_Verdict(), None)
+        self._earlier: list[tuple[int, _Verdict]] = []  # each with the length that changed it
+
+    @property
+    def phase(self) -> str:
+        return self._phases.phase if self._phases else "answer"
+
+    @property
+    def thought(self) -> tuple[int, int]:
+        """[start, stop) of the thought with its markers, in prompt + generated, or (0, 0)."""
+        return self._phases.thought if self._phases else (0, 0)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the text of the grammar, or of a user's control, is complete."""
+        return any(matcher.finished for matcher in self._matchers())
+
+    @property
+    def looped(self) -> tuple[str, ...]:
+        """The phases in which a RepetitionLimit has ended a loop."""
+        return self._verdict.looped
+
+    def allowed(self, mask: Words | None, size: int) -> tuple[Words | None, int | None]:
+        """The bitmask for a row of `size` ids under the caller's, and the token that is forced."""
+        if self._grammar is not None:
+            words = self._grammar.mask()
+            if mask is not None or self._own or self._searches or any(self._verdict[:2]):
+                words = bitmasks.both(mask, bitmasks.checked(words, size, "the grammar"))
+            mask = words
+        if self._own or self._verdict.ending or self._verdict.end_tokens:
+            mask, token = self._forced(mask, size)
+            if token is not None:
+                return mask, token
+        for number, search in enumerate(self._searches):
+            if number < self._in_answer or self.phase == "thinking":
+                words = bitmasks.both(mask, search.mask(self._states[number][-1], (size + 31) >> 5))
+                mask = mask if bitmasks.is_empty(words, size) else words
+        return mask, None
+
+    def mask(self) -> Words | None:
+        """As a `Matcher`, which is not told the size of a row."""
+        sizes = [len(search.spelling) for search in self._searches]
+        words, token = self.allowed(None, max(sizes, default=VOCABULARY_LIMIT))
+        return words if token is None else bitmasks.of_ids([token], (token >> 5) + 1)
+
+    def append(self, ids: list[int]) -> None:
+        """Move past these ids. If a constraint raises, nothing has moved."""
+        if self._own:
+            _append_to_all(self._matchers(), ids)
+        elif self._grammar is not None:
+            self._grammar.append(ids)
+        for token in ids:
+            self._length += 1
+            if self._phases:
+                self._phases.append((token,))
+            if self._limits[1]:
+                self._text += token.to_bytes(WIDTH, "little")
+            for search, states in zip(self._searches, self._states, strict=False):
+                states.append(search.after(states[-1], token))
+            if (verdict := self._judge(self._verdict, token)) is not self._verdict:
+                self._earlier.append((self._length, self._verdict))
+                self._verdict = verdict
+
+    def rewind(self, count: int) -> None:
+        if not 0 <= count <= self._length:
+            raise ValueError(f"count must be from 0 to {self._length}, but is {count}")
+        for follower in self._matchers():
+            follower.rewind(count)
+        if self._phases:
+            self._phases.rewind(count)
+        self._length -= count
+        del self._text[WIDTH * self._length :]
+        for states in self._states:
+            del states[self._length + 1 :]
+        while self._earlier and self._earlier[-1][0] > self._length:
+            _, self._verdict = self._earlier.pop()
+
+    def copy(self) -> "Controls":
+        other = copy.copy(self)
+        other._grammar = None if self._grammar is None else self._grammar.copy()
+        other._own = [matcher.copy() for matcher in self._own]
+        other._phases = self._phases and self._phases.copy()
+        other._text, other._earlier = self._text.copy(), self._earlier.copy()
+        other._states = [states.copy() for states in self._states]
+        return other
+
+    def _matchers(self) -> list[Matcher]:
+        return self._own if self._grammar is None else [self._grammar, *self._own]
+
+    def _forced(self, mask: Words | None, size: int) -> tuple[Words | None, int | None]:
+        """What the users' controls leave of the mask, and the first wanted token that it allows."""
+        wanted: list[int] = []
+        for source, matcher in zip(self._sources, self._own, strict=True):
+            words = bitmasks.checked(matcher.mask(), size, source)
+            mask, only = bitmasks.both(mask, words), bitmasks.only_token(words, size)
+            wanted += [] if only is None else [only]
+        if self._verdict.ending and self._phases:
+            wanted += self._verdict.ending.tokens(self._phases, self._message)
+        wanted += self._verdict.end_tokens
+        return mask, next((token for token in wanted if bitmasks.allows(mask, token, size)), None)
+
+    def _judge(self, last: _Verdict, token: int | None) -> _Verdict:
+        """The verdict after the newest token. It is the same object if nothing has changed."""
+        phases, start = self._phases, 0
+        ending, end_tokens, looped = last
+        if phases:
+            place = phases.place
+            start = WIDTH * (place.since - self._prompt_length)
+            if ending and place.since > ending.due:  # its thought is over
+                looped, ending = _with("thinking", looped) if ending.is_loop else looped, None
+        if end_tokens:
+            # A loop that pads a finished text with end tokens has not been ended here.
+            before = int.from_bytes(self._text[-2 * WIDTH : -WIDTH], "little")
+            if token in end_tokens and before not in end_tokens:
+                looped = _with("answer", looped)
+            end_tokens = ()
+        if phases and place.part == "thinking":
+            if not ending:
+                is_spent = len(phases.ids) - place.since >= self._budget
+                if is_spent or (self._limits[1] and self._loop(self._limits[1], start)):
+                    ending = Ending(len(phases.ids), is_loop=not is_spent)
+            ending = ending and ending.at(phases)
+        elif self._limits[0] and not (phases and is_inside_character(place)):
+            end_tokens = self._loop(self._limits[0], start)
+        now = ending, end_tokens, looped
+        return last if now == last else _Verdict(*now)
+
+    def _loop(self, limits: list[RepetitionLimit], start: int) -> tuple[int, ...]:
+        """The end tokens of the first limit that is reached."""
+        for limit in limits:
+            if limit._is_reached(self._text, start):
+                return tuple(limit.end_tokens)
+        return ()
+
+
+def _of_kind(kind: type[_ControlT], stages: Sequence[object]) -> list[_ControlT]:
+    return [stage for stage in stages if isinstance(stage, kind)]
+
+
+def _markers_of(grammar: Constraint | None, matcher: Matcher | None) -> Markers | None:
+    """Those of a grammar that lets the model think first."""
+    if isinstance(phases := getattr(matcher, "phases", None), Phases):
+        return phases.markers
+    thinking = getattr(grammar, "thinking", None)
+    return Markers(*map(tuple, thinking)) if isinstance(thinking, tuple) else None
+
+
+def _append_to_all(matchers: list[Matcher], ids: list[int]) -> None:
+    for number, matcher in enumerate(matchers):
+        try:
+            matcher.append(list(ids))
+        except BaseException:
+            for moved in matchers[:number]:
+                moved.rewind(len(ids))
+            raise
+
+
+def _with(phase: str, looped: tuple[str, ...]) -> tuple[str, ...]:
+    return looped if phase in looped else (*looped, phase)
