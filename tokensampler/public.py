@@ -6,6 +6,9 @@ from tokensampler.backends.cpu import set_num_threads as set_num_threads
 from tokensampler.cdf import categorical as categorical
 from tokensampler.cdf import categorical_search as categorical_search
 from tokensampler.cdf import fixed_point_cdf as fixed_point_cdf
+from tokensampler.controls.loops import RepetitionLimit as RepetitionLimit
+from tokensampler.controls.phrases import BannedPhrases as BannedPhrases
+from tokensampler.controls.thinking import Thinking as Thinking
 from tokensampler.engine.choice import Choice as Choice
 from tokensampler.engine.invalid import InvalidScoresError as InvalidScoresError
 from tokensampler.engine.invalid import InvalidScoresWarning as InvalidScoresWarning
