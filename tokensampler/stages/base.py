@@ -14,9 +14,9 @@ def setting(rule: Rule, name: str | None = None, **options: Any) -> Any:
     return dataclasses.field(metadata={"rule": rule, "name": name}, **options)
 
 
-def main_setting(op: Op, rule: Rule) -> Any:
+def main_setting(op: Op, rule: Rule, **options: Any) -> Any:
     """A stage's first field, which has the operation's keyword and takes None for off."""
-    return setting(dataclasses.replace(rule, off=op.off[0]), op.keyword)
+    return setting(dataclasses.replace(rule, off=op.off[0]), op.keyword, **options)
 
 
 def switch(default: bool = False, name: str | None = None) -> Any:
