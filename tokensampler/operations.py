@@ -75,4 +75,5 @@ class Op(enum.IntEnum):
     NO_REPEAT_NGRAM = 21, Kind.EDIT, "n window", "no_repeat_ngram_size", (0,), "window"
     MIN_TOKENS = 22, Kind.EDIT, "n", "min_tokens", (0,)  # with the end tokens' ids
     THINKING_BUDGET = 23, Kind.EDIT, "n", "", (), "all"  # with the start and the end sequence
+    P_LESS = 24, Kind.CUT, "on", "p_less", (0,), "", "top_n_sigma"
     # fmt: on

@@ -71,6 +71,7 @@ class Sampler:
         eta_cutoff: Setting = None,
         top_h: Setting = None,
         top_n_sigma: Setting = None,
+        p_less: Setting = None,
         xtc_probability: Setting = None,
         xtc_threshold: Setting = None,
         min_tokens_to_keep: Setting = None,

@@ -61,6 +61,7 @@ ALONE = [
     ts.Eta(0.5, min_tokens_to_keep=20),
     *map(ts.TopH, [None, 1e-6, 0.4, 1]),
     *map(ts.TopNSigma, [0, 1e-3, 1, 2.5, 1e30]),
+    *map(ts.PLess, [False, True]),
     ts.XTC(0),
     ts.XTC(0.5, 0.05),
     ts.XTC(1, 1e-3, keep_ties=True),
@@ -77,7 +78,7 @@ ALONE = [
 
 CUTS = ["temperature", "top_k", "top_p", "min_p"]
 PENALTIES = ["repetition", "presence", "frequency", "banned"]
-RARE_CUTS = ["dynamic", "typical", "epsilon", "eta", "top_h", "top_n_sigma", "xtc"]
+RARE_CUTS = ["dynamic", "typical", "epsilon", "eta", "top_h", "top_n_sigma", "p_less", "xtc"]
 CONTROLS = ["sequences", "ngram", "min_tokens", "thinking", "normalized", "spared", "spared_dry"]
 EVERY_KIND = [*CUTS, *PENALTIES, "bias", "allowed", "dry", *RARE_CUTS, *CONTROLS]
 
@@ -150,6 +151,7 @@ def random_chain(rng, size, rows=None, kinds=None, text=(0, 1, 2)):
         "eta": lambda: ts.Eta(pick(0, 1e-6, 3e-4, 0.02), **fewest()),
         "top_h": lambda: ts.TopH(pick(None, 0.4, 0.9, 1)),
         "top_n_sigma": lambda: ts.TopNSigma(pick(0, 0.5, 2, 4)),
+        "p_less": lambda: ts.PLess(pick(True, True, False, None)),
         "xtc": lambda: ts.XTC(
             pick(0, 0.5, 1, 1), pick(1e-4, 0.01, 0.1), **fewest(), **ties(), special_tokens=ids(3)
         ),

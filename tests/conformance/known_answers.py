@@ -49,6 +49,8 @@ CHAINS = {
     "eta": [ts.Eta(3e-3)],
     "top_h": [ts.TopH(0.6)],
     "top_n_sigma": [ts.TopNSigma(1.2)],
+    "p_less": [ts.PLess()],
+    "hot_p_less": [ts.Temperature(2.5), ts.PLess()],
     "xtc": [ts.XTC(0.5, 0.01), ts.XTC(0.9, 0.004)],
     "mirostat": [ts.Mirostat(4, 0.2)],
     "adaptive_p": [ts.MinP(0.01), ts.AdaptiveP(0.05, 0.8)],

@@ -39,6 +39,7 @@ OTHER_STAGES = st.one_of(
     st.builds(ts.Eta, SHARES, min_tokens_to_keep=FEWEST),
     st.builds(ts.TopH, SHARES),
     st.builds(ts.TopNSigma, st.floats(0, 10)),
+    st.builds(ts.PLess),
     st.builds(ts.XTC, SHARES | st.just(1), SHARES, keep_ties=st.booleans()),
     st.builds(ts.DynamicTemperature, st.floats(0, 1), st.floats(1, 1e300), st.floats(0, 1e300)),
     st.sampled_from([stage for stage in chains.ALONE if isinstance(stage, ts.AllowedTokens)]),

@@ -7,6 +7,7 @@ import os
 import types
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import tokensampler as ts
@@ -131,3 +132,10 @@ def test_bad_arguments():
         ts.Sampler().sample_target(SCORES[0], row_ids=[0], positions=[0])
     with pytest.raises(ValueError, match="seed must be one integer"):
         ts.Sampler(seed=[1, 2]).sample_target(SCORES[:, 0], row_ids=[0, 0], positions=[0, 0])
+
+
+@pytest.mark.parametrize("temperature", [0.7, 1, 3, 50])
+def test_p_less_keeps_the_same_tokens(temperature):
+    theirs = np.isfinite(np.array(vlm("sample_utils").apply_p_less(SCORES, temperature)))
+    ours = ts.Sampler(temperature=temperature, p_less=True).probs(SCORES) > 0
+    assert np.array_equal(ours, theirs) and not theirs.all()

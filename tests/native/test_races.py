@@ -36,6 +36,7 @@ CHAINS = [
     [ts.Eta(1e-3, min_tokens_to_keep=3)],
     [ts.TopH(0.8)],
     [ts.TopNSigma(3)],
+    [ts.PLess()],
     [ts.XTC(1, 0.01, min_tokens_to_keep=2)],
     [ts.Mirostat(9)],
     [ts.AdaptiveP(0.3)],

@@ -43,6 +43,11 @@ CASES = [
     (ts.TopNSigma(1), FALLING, [4, 3, 0, 0]),
     (ts.TopNSigma(2), FALLING, [4, 3, 2, 0]),
     (ts.TopNSigma(1), [5, 5, 5, 5], [1, 1, 1, 1]),
+    # The squares add up to 0.3, which is met exactly, and to 0.28.
+    (ts.PLess(), FALLING, [4, 3, 0, 0]),
+    (ts.PLess(), TIED, [0, 3, 3, 3]),
+    (ts.PLess(), [5, 5, 5, 5], [1, 1, 1, 1]),
+    (ts.PLess(False), FALLING, [4, 3, 2, 1]),
     (ts.XTC(1, 0.2), FALLING, [0, 0, 2, 1]),
     (ts.XTC(1, 0.35), FALLING, [4, 3, 2, 1]),
     (ts.XTC(0, 0.2), FALLING, [4, 3, 2, 1]),
@@ -67,6 +72,12 @@ def test_stage(check, stage, scores, expected):
 def test_a_cut_measures_what_earlier_stages_left(check):
     check([ts.TopK(2), ts.TopP(0.5)], FALLING, [4, 0, 0, 0])
     check([ts.TopP(0.5), ts.TopK(2)], FALLING, [4, 3, 0, 0])
+
+
+def test_p_less_is_on_or_off_for_each_row():
+    for flags in [True, False, None], np.array([True, False, False]):
+        probs = ts.Sampler(p_less=flags).probs(np.tile(FALLING, (3, 1)))
+        assert np.count_nonzero(probs, axis=-1).tolist() == [2, 4, 4]
 
 
 def test_temperature_moves_only_later_cuts(check):

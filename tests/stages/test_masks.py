@@ -18,6 +18,7 @@ STATISTICS = [
     ts.Eta(0.1),
     ts.TopH(0.6),
     ts.TopNSigma(1.5),
+    ts.PLess(),
     ts.XTC(1, 0.05),
     ts.DynamicTemperature(0.5, 2),
     ts.Mirostat(2),

@@ -22,6 +22,8 @@ EVERY_STAGE = [
     ts.Eta(0.01),
     ts.TopH(0.4),
     ts.TopNSigma(1),
+    ts.PLess(),
+    ts.PLess([True, False, None]),
     ts.XTC(0.5, 0.2, special_tokens=[3]),
     ts.RepetitionPenalty(1.1, window=20),
     ts.PresencePenalty(0.5),
@@ -49,6 +51,7 @@ BAD_KEYWORDS = {
     "eta_cutoff": [-0.1, 2],
     "top_h": [0, 2],
     "top_n_sigma": [-1, INF],
+    "p_less": [1, 0.5, "yes", [], [True, 2]],
     "xtc_probability": [-0.1, 2],
     "xtc_threshold": [0, 2],
     "min_tokens_to_keep": [0, 1.5],
@@ -143,3 +146,4 @@ def test_options_reach_the_stages_that_have_them():
 def test_off_values_leave_no_stage():
     off = dict(temperature=1, top_k=-1, top_p=1, min_p=0, typical_p=1, top_n_sigma=0)
     assert ts.Sampler(**off, epsilon_cutoff=0, eta_cutoff=0, xtc_probability=0).stages == ()
+    assert ts.Sampler(p_less=False).stages == ts.Sampler(p_less=[False, None]).stages == ()

@@ -33,6 +33,7 @@ EVERY_STAGE = [
     ts.Eta(1e-4),
     ts.TopH(0.4),
     ts.TopNSigma(1),
+    ts.PLess(),
     ts.XTC(0.5, special_tokens=[1], end_tokens=[2]),
     ts.Mirostat(),
     ts.AdaptiveP(0.5),

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tokensampler.reference.arithmetic import (
     FLOAT32_MAX,
     SLACK,
+    TOP_WEIGHT,
     Floats,
     exponent_floor,
     log2,
@@ -114,6 +115,19 @@ def top_n_sigma(row: Row, n: float) -> None:
         size, first, second = len(grid), int(grid.sum()), int((grid * grid).sum())
         sigma = math.sqrt(float(size * second - first * first)) / size
         row.drop(ranking.ids[grid > n * (1 + SLACK) * sigma])
+
+
+def p_less(row: Row, on: float) -> None:
+    """Min-p at the sum of the squared probabilities over the top one.
+
+    Each square is rounded to a whole weight, so their sum does not depend on its order. None is
+    more than the weight that was squared, so the share is at most 1.
+    """
+    if on:
+        ranking = row.rank()
+        weights = ranking.weights.astype(np.float32)
+        squares = np.rint(weights * (weights / np.float32(TOP_WEIGHT))).astype(np.uint64)
+        min_p(row, float(int(squares.sum())) / float(ranking.mass), 1)
 
 
 def xtc(

@@ -8,6 +8,7 @@ from tokensampler.plan import Op, Step
 from tokensampler.stages.base import Stage, main_setting, setting, switch
 from tokensampler.stages.settings import (
     COUNT,
+    FLAG,
     NOT_NEGATIVE,
     POSITIVE_SHARE,
     SHARE,
@@ -16,7 +17,7 @@ from tokensampler.stages.settings import (
 )
 from tokensampler.typing import Setting
 
-__all__ = ["XTC", "Epsilon", "Eta", "MinP", "TopH", "TopK", "TopNSigma", "TopP", "Typical"]
+__all__ = ["XTC", "Epsilon", "Eta", "MinP", "PLess", "TopH", "TopK", "TopNSigma", "TopP", "Typical"]
 
 _TOP_K = Rule("a whole number, or 0, -1 or None for off", lambda k: k >= -1, integer=True)
 _TOP_P = Rule(
@@ -100,6 +101,17 @@ class TopNSigma(Stage):
 
     _op = Op.TOP_N_SIGMA
     n: Setting = main_setting(_op, NOT_NEGATIVE)
+
+
+@dataclass(frozen=True, repr=False)
+class PLess(Stage):
+    """Keep the tokens whose probability is at least the sum of the squared probabilities.
+
+    `on` is True or False, or one of those for each row.
+    """
+
+    _op = Op.P_LESS
+    on: Setting = main_setting(_op, FLAG, default=True)
 
 
 @dataclass(frozen=True, repr=False)

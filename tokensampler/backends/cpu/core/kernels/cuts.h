@@ -154,6 +154,21 @@ inline void top_n_sigma(Workspace& work, double n) {
   row.keep({least_score(row.top(), [&](float x) { return on_grid(splat(x))[0] <= bar; })});
 }
 
+inline void p_less(Workspace& work) {
+  const Scale scale = work.row.scale();
+  Mass mass = 0, squares = 0;
+  work.row.read_each(weight_floor(scale), [&](const float* scores, size_t count, size_t) {
+    ShortSum own_mass, own_squares;
+    scale.each_weight(scores, count, [&](size_t, Floats unrounded) {
+      const Floats weights = round(unrounded);
+      own_mass.add(weights), own_squares.add(weights * (weights / float(kTopWeight)));
+    });
+    mass += own_mass.total(), squares += own_squares.total();
+  });
+  expect(0 < squares && squares <= mass);
+  min_p(work, double(squares) / double(mass), 1);
+}
+
 inline void xtc(Workspace& work, const double* settings, const Step& step, Key key) {
   const double probability = settings[0], threshold = settings[1], fewest = settings[2];
   const bool keep_ties = settings[3] != 0;
@@ -192,6 +207,7 @@ inline void apply_cut(Workspace& work, const Step& step, const double* s, Key ke
     case named("eta"): return eta(work, s[0], s[1]);
     case named("top_h"): return top_h(work, s[0]);
     case named("top_n_sigma"): return top_n_sigma(work, s[0]);
+    case named("p_less"): return s[0] != 0 ? p_less(work) : void();
     case named("xtc"): return xtc(work, s, step, key);
     default: throw std::invalid_argument("the native core has no step of this name");
   }
