@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from tokensampler.server import sillytavern
 from tokensampler.settings import SettingError, Settings
 from tokensampler.settings.dialects import SERVER
 from tokensampler.settings.values import whole
@@ -107,6 +108,7 @@ class SamplingFields(Fields):
 
     @classmethod
     def _parse(cls: type[_S], body: Mapping[str, object]) -> _S:
+        body = sillytavern.translated(body)
         fields = super()._parse(body)
         given = {name: body[name] for name in SERVER.names if name in body}
         fields._settings = Settings.read(given, SERVER)

@@ -1,6 +1,7 @@
 """The stages that checked settings stand for."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -76,7 +77,7 @@ class _Builder:
         order = self._dialect.order
         listed = ("temperature",) if self._mirostat_is_alone else self._get("samplers")
         if listed is not None:
-            names = [*(name for name in order if name not in _MOVABLE), *listed]
+            names = [*(name for name in order if name not in {*_MOVABLE, *listed}), *listed]
             return [n for n in names if n not in _MEMORY] + [n for n in _MEMORY if n in names]
         is_greedy = self._dialect.greedy_skips_cuts and self._get("temperature") == 0
         skipped = CUTS if is_greedy and not self._dynatemp_range else ()
@@ -144,9 +145,10 @@ class _Builder:
     def _summed(self, biases: Biases) -> dict[int, float]:
         """A text stands for each of its tokens."""
         sums: dict[int, float] = collections.defaultdict(float)
+        encode = functools.cache(lambda text: self._need().encode(text, add_special_tokens=False))
         for key, amount in biases:
-            is_id = isinstance(key, int)
-            for token in [key] if is_id else self._need().encode(key, add_special_tokens=False):
+            ids = [key] if isinstance(key, int) else encode(key)
+            for token in ids:
                 sums[token] += amount
         return sums
 

@@ -87,7 +87,11 @@ _KEEP_TIES = {"keep_ties": True}
 _CONTEXT_SIZES = "repetition_context_size presence_context_size frequency_context_size"
 _LAST_20 = {name: {"window": 20} for name in PENALTIES}
 _ANSWER_ONLY = {name: {"penalize_prompt": False} for name in PENALTIES[1:]}
-_MLX_LM_FIELDS = {"top_p": _KEEP_TIES, "xtc_probability": _KEEP_TIES, **_LAST_20}
+_MLX_LM_FIELDS: dict[str, Mapping[str, object]] = {
+    "top_p": _KEEP_TIES,
+    "xtc_probability": _KEEP_TIES,
+    **_LAST_20,
+}
 
 TRANSFORMERS = Dialect(
     "transformers",

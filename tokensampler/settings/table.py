@@ -50,7 +50,8 @@ DECLARED = {
     if stage._op.keyword
 }
 # Each setting that is the first argument of a stage, which it turns on.
-STAGES = DECLARED | {
+STAGES: dict[str, type[Stage]] = {
+    **DECLARED,
     "dry_multiplier": stages.DRY,
     "adaptive_target": stages.AdaptiveP,
     "sequence_bias": stages.LogitBias,

@@ -1,11 +1,13 @@
 """Checks of the settings that hold no number, in the forms in which JSON carries them."""
 
+import itertools
 import math
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokensampler.operations import Kind, Op
 from tokensampler.stages.settings import bias_amount, token_ids, token_sequences
 
 MOST_PHRASES, LONGEST_PHRASE = 10_000, 1024
@@ -31,6 +33,7 @@ STEP_NAMES = {
     **{"top_p": "p", "nucleus": "p", "temperature": "t", "temp": "t", "adaptive_p": "a"},
     **{"tfs_z": "f", "tfs": "f"},
 }
+_OWN_STEPS = [*itertools.chain(*STEPS.values()), *(op.keyword for op in Op if op.kind == Kind.CUT)]
 
 
 class Biases(list[tuple[int | str, float]]):
@@ -124,14 +127,14 @@ def _parsed(kind: type[float], value: object) -> object:
 
 
 def order(name: str, value: object) -> tuple[str, ...]:
-    """llama.cpp's `samplers`, a list of names or a string of letters, as our settings' names."""
+    """llama.cpp's `samplers`, as our settings' names, which its list may hold too."""
     if not isinstance(value, list | tuple | str) or len(value) > 32:
         raise TypeError(f"{name} must be up to 32 names or letters, but is {reprlib.repr(value)}")
     found: list[str] = []
     for step in value:
         letter = step if isinstance(value, str) else STEP_NAMES.get(str(step).replace("-", "_"))
-        if letter not in STEPS:
+        if letter not in STEPS and step not in _OWN_STEPS:
             names = ", ".join(STEP_NAMES)
             raise ValueError(f"{name} holds {reprlib.repr(step)}, which is none of {names}")
-        found += STEPS[letter]
+        found += STEPS.get(letter or "", [step])
     return tuple(found)
