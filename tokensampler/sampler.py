@@ -25,7 +25,7 @@ from tokensampler.generation import Generation
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
 from tokensampler.results.scored import Scored
-from tokensampler.settings import arguments_in
+from tokensampler.settings import arguments_in, dialects
 from tokensampler.settings.chain import stages_from_keywords
 from tokensampler.settings.config import overridden, read_config
 from tokensampler.settings.table import KEYWORDS
@@ -140,7 +140,8 @@ class Sampler:
             name: overrides.pop(name) for name in _OPTIONS if name in overrides
         }
         options.setdefault("seed", saved.get("seed"))
-        return cls(**arguments_in("transformers", overridden(saved, overrides)) | options)
+        settings = overridden(saved, overrides)
+        return cls(**arguments_in(dialects.GENERATION_CONFIG, settings) | options)
 
     @classmethod
     def from_settings(
@@ -156,7 +157,7 @@ class Sampler:
             dialect: "mlx-lm", "vllm", "llama.cpp" or "transformers".
             tokenizer: for settings that hold texts or need the model's own tokens.
         """
-        return cls(**arguments_in(dialect, settings, tokenizer))
+        return cls(**arguments_in(dialects.named(dialect), settings, tokenizer))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED:  # it would be stored, and never read

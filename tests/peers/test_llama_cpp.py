@@ -82,6 +82,15 @@ def test_order(rows):
     assert_same(sampler.probs(rows, tokens=history), theirs(peers, rows, history), rows)
 
 
+@pytest.mark.parametrize("top_p", [None, 0])
+def test_its_dialect_has_its_defaults_and_order(rows, top_p):
+    history = likely_history(rows)
+    sampler = ts.Sampler.from_settings({"repeat_penalty": 1.3, "typ_p": 0.9, "top_p": top_p})
+    peers = [lc.penalties(64, repeat=1.3), lc.top_k(40), lc.typical(0.9)]
+    peers += [lc.top_p(0.95 if top_p is None else top_p), lc.min_p(0.05), lc.temp(0.8)]
+    assert_same(sampler.probs(rows, tokens=history), theirs(peers, rows, history), rows)
+
+
 def test_dry_on_short_histories_with_breakers():
     random, scores, penalised = np.random.default_rng(0), np.zeros((1, 5), np.float32), 0
     for _ in range(1000):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokensampler.settings.chain import end_tokens, sampler_arguments
 from tokensampler.settings.config import SAMPLING_SETTINGS, in_our_names
-from tokensampler.settings.dialects import DIALECTS, TRANSFORMERS
+from tokensampler.settings.dialects import TRANSFORMERS, Dialect
 from tokensampler.settings.reading import SettingError, Settings
 from tokensampler.settings.vocabulary import eos_tokens, vocab_size
 from tokensampler.typing import Tokenizer
@@ -27,14 +27,11 @@ __all__ = [
 
 
 def arguments_in(
-    dialect: str, given: Mapping[str, object], tokenizer: Tokenizer | None = None
+    dialect: Dialect, given: Mapping[str, object], tokenizer: Tokenizer | None = None
 ) -> dict[str, Any]:
     """The arguments of Sampler that settings in a peer's dialect stand for."""
-    if not isinstance(dialect, str) or dialect not in DIALECTS:
-        names = ", ".join(map(repr, DIALECTS))
-        raise ValueError(f"dialect must be one of {names}, but is {dialect!r:.60}")
     if not isinstance(given, Mapping):
         raise TypeError(f"settings must map names to values, but is {given!r:.60}")
-    peer = DIALECTS[dialect]
-    settings = Settings.read(in_our_names(given) if peer is TRANSFORMERS else given, peer)
-    return sampler_arguments(settings, peer, tokenizer)
+    if dialect.name == TRANSFORMERS.name:
+        given = in_our_names(given)
+    return sampler_arguments(Settings.read(given, dialect), dialect, tokenizer)

@@ -97,6 +97,10 @@ TRANSFORMERS = Dialect(
     "transformers",
     ORDERS["transformers"].order,
     _names("sequence_bias begin_suppress_tokens"),  # config.py translates its other names
+    spans=(
+        Span("top_p typical_p epsilon_cutoff eta_cutoff", 1, _HUGE),
+        Span("top_p", 0, 0, _TINY),
+    ),
     defaults={"top_k": 50},
     fields={"top_k": _KEEP_TIES, "typical_p": _KEEP_TIES},
     # The last rows are not transformers' own, but some configs carry them for other engines.
@@ -111,6 +115,7 @@ TRANSFORMERS = Dialect(
         **{"repeat_penalty": (1,), "tfs": (1,), "tfs_z": (1,), "top_a": (0,)},
     },
 )
+GENERATION_CONFIG = dataclasses.replace(TRANSFORMERS, spans=())  # it takes what the stages take
 
 # The arguments of make_sampler and make_logits_processors. The cuts that only mlx-vlm has run
 # first, as they do there.
@@ -185,7 +190,6 @@ LLAMA_CPP = Dialect(
     unsupported={"tfs_z": (1,), "grammar": ("",)},
     mirostat_runs_alone=True,
 )
-DIALECTS = {dialect.name: dialect for dialect in (MLX_LM, VLLM, LLAMA_CPP, TRANSFORMERS)}
 
 # `tokensampler serve` has mlx-lm's defaults and ties, and takes the names of every server.
 _NOT_SERVED = {"sequence_bias", "min_p_keeps", "xtc_special_tokens"}
@@ -224,3 +228,11 @@ SERVER = Dialect(
 # With `--defaults model`, the presence and frequency penalties have OpenAI's meaning.
 OPENAI_SERVER = dataclasses.replace(SERVER, fields=_MLX_LM_FIELDS | _ANSWER_ONLY)
 VLLM_PLUG_IN = dataclasses.replace(SERVER, defaults={})
+
+
+def named(name: str) -> Dialect:
+    peers = MLX_LM, VLLM, LLAMA_CPP, TRANSFORMERS
+    if found := [peer for peer in peers if peer.name == name]:
+        return found[0]
+    names = ", ".join(repr(peer.name) for peer in peers)
+    raise ValueError(f"dialect must be one of {names}, but is {name!r:.60}")
