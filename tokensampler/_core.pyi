@@ -21,6 +21,8 @@ class History:
 
     def truncate(self, arg: int, /) -> None: ...
 
+    def agreeing(self, start: int, ids: object) -> int: ...
+
     def __len__(self) -> int: ...
 
     def ends_of(self, pattern: Sequence[int]) -> numpy.typing.NDArray[numpy.int64]: ...
@@ -39,24 +41,18 @@ class Position:
 
     def give_back(self, arg: int, /) -> None: ...
 
-    def run(self, plan: object, scores: object | None, is_read: bool, seed: int, tokens: object | None, mask: object | None, on_fault: object) -> object:
-        """
-        The tokens of `run` at the next position, or None, with no position used, as there.
-        """
-
     @property
     def next(self) -> int: ...
 
     @next.setter
     def next(self, arg: int, /) -> None: ...
 
-def run(plans: Plan | Sequence[Plan | None], scores: object, is_read: bool, seed: object, stream: object, position: object, generated: object, tokens: object, mask: object, state: object, want: tokensampler.plan.Want | None, on_fault: Callable[[numpy.typing.NDArray[numpy.uint8]], None] | None, settings: object = None, given: object = None, drafts: Sequence[int] | None = None) -> tokensampler.plan.Outcome | None:
+def run(plans: Plan | Sequence[Plan | None], scores: object, seed: object, stream: object, position: object, generated: object, tokens: object, mask: object, state: object, want: tokensampler.plan.Want | None, on_fault: Callable[[numpy.typing.NDArray[numpy.uint8]], None] | None, settings: object = None, given: object = None, drafts: Sequence[int] | None = None) -> tokensampler.plan.Outcome | None:
     """
     Draw for each row, or give None if some argument has to be lowered to a table first.
 
-    With `is_read`, uint16 scores are bfloat16. With `settings`, the arguments are the tables
-    of a Batch. A row whose plan is None is left out. `on_fault` gets the status if any row
-    is flagged.
+    uint16 scores are bfloat16. With `settings`, the arguments are the tables of a Batch. A
+    row whose plan is None is left out. `on_fault` gets the status if any row is flagged.
     """
 
 def logprobs(outcome: tokensampler.plan.Outcome, count: int) -> tuple[numpy.typing.NDArray[numpy.float32], numpy.typing.NDArray[numpy.int64], numpy.typing.NDArray[numpy.float32]]:

@@ -8,24 +8,22 @@ import numpy as np
 
 from tokensampler.arrays import (
     Array,
+    Framework,
     adopted,
-    check_shape,
+    checked_framework,
     dtype_name,
     find_framework,
-    framework_of,
     to_numpy,
     tokens_like,
 )
-from tokensampler.backends.request import one_key
+from tokensampler.backends.request import Request, one_key
 from tokensampler.engine import drafts
 from tokensampler.engine.choice import stays_on_cpu
-from tokensampler.engine.engine import Engine, new_request
+from tokensampler.engine.engine import Engine, plain_logprob
 from tokensampler.engine.explain import explain
 from tokensampler.engine.handles import eagerly, is_compiling
-from tokensampler.engine.masks import masks_for_rows, under_grammar
-from tokensampler.engine.rows import Row, run_rows
-from tokensampler.engine.text import LazyIds, Text
-from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.engine.text import LazyIds
+from tokensampler.engine.track import Track
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
 from tokensampler.stages.settings import LENGTH, prompt_ids
@@ -35,6 +33,8 @@ if TYPE_CHECKING:
     from tokensampler.sampler import Sampler
 
 _LONGEST_LAZY_APPEND = 16  # more ids are read at once, which costs less than slicing each out
+_ON_HOST = np.ndarray, np.generic
+_STATES = "states", "thought_states"  # in a pickle
 
 
 class Generation:
@@ -46,22 +46,25 @@ class Generation:
     def __init__(
         self,
         sampler: "Sampler",
-        engine: Engine,
+        engines: Sequence[Engine],
         prompt: tuple[int, ...],
         seed: int | None,
         stream: int,
         grammar: Constraint | None,
     ) -> None:
-        self._sampler, self._shared, self._grammar = sampler, engine, grammar
-        self._engine = engine.for_request(has_grammar=grammar is not None)
-        self._prompt, self._seed, self._stream = prompt, seed, stream
-        self._seed_taken: list[int] = []  # shared with forks, so that the first to step decides
-        self._matcher = None if grammar is None else grammar.matcher(list(prompt))
-        self._text = Text(prompt)
-        self._history = self._text if engine.chain.reads_history or engine.chain.hooks else None
-        self._position = 0
-        self._has_memory = engine.chain.memory is not None
-        self._states: list[float | None] = [None]  # with memory, the state at each position
+        self._sampler, self._prompt, self._stream, self._grammar = sampler, prompt, stream, grammar
+        # Forks share this list. So if there is no seed yet, all get the one that the first takes.
+        self._seed = [seed]
+        self._track = Track(prompt, engines[0].chain.controls, grammar)
+        self._reads_ids = bool(self._track.controls) or engines[0].decides_on_host
+        self._has_memory = any(engine.chain.memory for engine in engines)
+        self._start_chains(engines)
+
+    def _start_chains(self, engines: Sequence[Engine]) -> None:
+        """There is the answer's, and the thought's if that has a sampler of its own."""
+        self._shared = engines
+        self._engines = [engine.for_request(self._track.is_bound) for engine in engines]
+        self._engine = self._engines[0]  # the one that draws the step in progress
 
     @property
     def sampler(self) -> "Sampler":
@@ -74,18 +77,17 @@ class Generation:
     @property
     def tokens(self) -> list[int]:
         """The ids after the prompt. Lazy ones are evaluated."""
-        ids: list[int] = self._text.history().array(len(self._prompt)).tolist()
-        return ids
+        return self._settled().ids()
 
     @property
     def position(self) -> int:
         """The position of the next step, which is the number of `tokens`."""
-        return self._position
+        return self._settled().position
 
     @property
     def seed(self) -> int | None:
         """Without one, the first step takes it from the scores' framework. Until then, None."""
-        return self._seed
+        return self._seed[0]
 
     @property
     def stream(self) -> int:
@@ -94,7 +96,21 @@ class Generation:
     @property
     def finished(self) -> bool:
         """Whether there is a grammar, and the tokens are a whole text of it with its end token."""
-        return self._matcher is not None and self._matcher.finished
+        track = self._settled()
+        track.catch_up()
+        return track.controls is not None and track.controls.finished
+
+    @property
+    def phase(self) -> str:
+        """That of the next token: "thinking" or "answer"."""
+        return "thinking" if self._settled().is_thinking else "answer"
+
+    @property
+    def looped(self) -> tuple[str, ...]:
+        """The phases that a `RepetitionLimit` has ended. It is empty if there was no loop."""
+        track = self._settled()
+        track.catch_up()
+        return track.controls.looped if track.controls else ()
 
     def step(self, scores: ArrayT, *, mask: Mask | None = None) -> ArrayT:
         """Draw from scores [V] or [1, V] and append the token, which has shape [] or [1].
@@ -106,8 +122,9 @@ class Generation:
             if is_compiling():
                 return eagerly(self.step, scores, mask=mask)
             scores = adopted(scores)
-        outcome = self._run(scores, mask, None)
-        self._keep(outcome.token, 0, outcome.state)
+        request = self._request_for_one(scores, mask)
+        outcome = self._engine.run(request)
+        self._keep(outcome.token, outcome.state)
         return outcome.token if type(scores) is np.ndarray else tokens_like(outcome.token, scores)
 
     def draw(
@@ -124,11 +141,12 @@ class Generation:
             reports = {"logprobs": logprobs, "probs": probs, "model_logprob": model_logprob}
             return eagerly(self.draw, scores, mask=mask, **reports)
         scores = adopted(scores)
-        outcome = self._run(scores, mask, want_for(logprobs, probs, scores))
+        want, request = want_for(logprobs, probs, scores), self._request_for_one(scores, mask)
+        outcome = self._engine.run(request, want)
         draw = make_draw(outcome, scores, logprobs)
         if model_logprob:
-            draw.model_logprob = self._engine.model_logprob(scores, outcome.token)
-        self._keep(outcome.token, 0, outcome.state)
+            draw.model_logprob = plain_logprob(scores, outcome.token, self._engine.backend)
+        self._keep(outcome.token, outcome.state)
         return draw
 
     def explain(
@@ -140,12 +158,10 @@ class Generation:
         top: int = 8,
     ) -> Explanation:
         """The same step as `step`, with what each stage did. See `Sampler.explain`."""
-        scores = adopted(scores)
-        _check_one_row(scores)
-        _, *inputs = self._row(scores, mask)
-        explanation = explain(self._engine, new_request(scores, *inputs), 0, tokenizer, top)
+        request = self._request_for_one(adopted(scores), mask)
+        explanation = explain(self._engine, request, 0, tokenizer, top)
         self._engine.watch.see(np.uint8(explanation.status))
-        self._keep(np.int64(explanation.token), 0, explanation.state)
+        self._keep(explanation.token, explanation.state)
         return explanation
 
     def verify(
@@ -168,43 +184,54 @@ class Generation:
         others = None
         if draft_scores is not None:
             others = drafts.positions_of("draft_scores", draft_scores, len(draft), scores.shape[-1])
-        start = self._position
+        track, engine = self._settled(), self._engine
+        start = track.position
         try:
-            if others is None and self._engine.native and not self._matcher:
-                row = self._row(scores, None)
-                for token, state in drafts.matching(row, self._text, draft, scores):
-                    self._keep(token, 0, state)
+            if others is None and engine.native and not track.controls:
+                request = self._request(scores, checked_framework(scores), None, 0)
+                for token, state in drafts.matching(engine, request, track.text, draft):
+                    self._keep(token, state)
             else:
                 self._verify_in_turn(draft, scores, others)
         except BaseException:
-            self.rewind(self._position - start)
+            track.go_back_to(start)
             raise
-        ids: list[int] = self._text.history().array(len(self._prompt) + start).tolist()
-        return ids
+        return track.ids(start)
 
     def append(self, ids: int | Ids) -> None:
         """Take these ids as the next tokens. A stage's memory stays as it is."""
-        if ids is None:
-            raise TypeError("ids must be a token id or a sequence of them, but is None")
-        framework, array = find_framework(ids), _as_array(ids)
-        is_lazy = (
-            framework
-            and framework.is_lazy(ids)
-            and not stays_on_cpu(self._engine.backend, framework)
-        )
-        if is_lazy and not self._matcher and _are_few_ids(array):
-            count, lazy = math.prod(array.shape), LazyIds(ids)
-            for place in range(count):
-                self._text.append_lazy(lazy, place)
+        track, is_lazy = self._settled(), self._are_lazy(ids)
+        if is_lazy and not track.is_bound:
+            self._append_lazy(ids)
         else:
-            known = prompt_ids([array.item()] if array.shape == () else ids, "ids") or ()
-            if self._matcher:
-                self._matcher.append(list(known))
-            self._text.history().extend(known)
-            count = len(known)
-        self._position += count
-        if self._has_memory:
-            self._states += self._states[-1:] * count
+            one = isinstance(ids, int) or getattr(ids, "shape", None) == ()
+            track.append(list(prompt_ids([ids] if one else ids, "ids") or ()))
+
+    def follow(self, ids: Ids, *, start: int = 0) -> None:
+        """Make these ids the generated text, as a loop that rewinds or overrules tokens needs to.
+
+        What the text has in common with them is kept with its memory, and only the rest is rewound
+        and appended.
+
+        Args:
+            start: the position of the first of them. The tokens before it stay.
+        """
+        track, is_lazy = self._track, self._are_lazy(ids)
+        if type(start) is not int or start < 0:
+            start = LENGTH.check("start", start)
+        compares = not is_lazy and (type(ids) not in (list, tuple) or bool(ids))
+        if compares or start == track.position:
+            track.settle()
+        if not isinstance(start, int) or start > track.position:
+            raise ValueError(
+                f"start must be at most the position, {track.position}, but is {start}"
+            )
+        if compares:
+            track.follow(start, ids)
+        else:
+            track.go_back_to(start)
+            if is_lazy:
+                self._append_lazy(ids)
 
     def rewind(self, count: int) -> None:
         """Take back the last tokens, with all that the stages and the grammar made of them.
@@ -213,179 +240,134 @@ class Generation:
         """
         if type(count) is not int or count < 0:
             count = LENGTH.check("count", count)
-        if not isinstance(count, int) or count > self._position:
+        if not isinstance(count, int) or count > self.position:
             raise ValueError(
-                f"rewind can take back the {self._position} tokens after the prompt, "
+                f"rewind can take back the {self.position} tokens after the prompt, "
                 f"but count is {count}"
             )
-        if self._matcher:
-            self._matcher.rewind(count)
-        self._position -= count
-        self._text.truncate(len(self._prompt) + self._position)
-        del self._states[self._position + 1 :]
+        self._track.go_back_to(self._track.position - count)
 
     def fork(self, *, seed: int | None = None, stream: int | None = None) -> "Generation":
         """A copy that goes on by itself: with the same tokens, or others for another stream."""
         self._refuse_to_copy_hooks("forked")
-        seed = self._seed if seed is None else one_key("seed", seed)
-        stream = self._stream if stream is None else one_key("stream", stream)
-        other = Generation(self._sampler, self._shared, (), seed, stream, None)
-        other._prompt, other._position = self._prompt, self._position
-        other._states, other._seed_taken = self._states.copy(), self._seed_taken
-        other._text.copy_from(self._text)
-        if self._matcher:
-            other._grammar, other._matcher = self._grammar, self._matcher.copy()
-            other._engine = self._shared.for_request(has_grammar=True)
+        other = Generation.__new__(Generation)
+        vars(other).update(vars(self))
+        if seed is not None:
+            other._seed = [one_key("seed", seed)]
+        if stream is not None:
+            other._stream = one_key("stream", stream)
+        other._track = self._track.copy()
+        other._start_chains(self._shared)
         return other
 
     __copy__ = fork
 
     def __repr__(self) -> str:
-        place = f"position {self._position}, seed {self._seed}, stream {self._stream}"
+        place = f"position {self._track.position}, seed {self.seed}, stream {self._stream}"
         return f"<Generation at {place}, of {self._sampler!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_to_copy_hooks("pickled")
         names = "sampler", "prompt", "seed", "stream", "tokens"
         saved = {name: getattr(self, name) for name in names}
-        return saved | {"grammar": self._grammar, "states": self._states}
+        states = dict(zip(_STATES, self._track.states, strict=True))
+        return saved | states | {"grammar": self._grammar, "shared_seed": self._seed}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         keywords = {name: saved[name] for name in ("seed", "stream", "grammar")}
         vars(self).update(vars(saved["sampler"].start(saved["prompt"], **keywords)))
+        self._seed = saved.get("shared_seed", self._seed)  # the second format does not have it
         self.append(saved["tokens"])
-        self._states = list(saved["states"])
+        self._track.states = [list(saved.get(name, [None])) for name in _STATES]
 
     def _refuse_to_copy_hooks(self, verb: str) -> None:
-        if self._position and self._engine.chain is not self._shared.chain:
+        pairs = zip(self._engines, self._shared, strict=True)
+        if self.position and any(own.chain is not shared.chain for own, shared in pairs):
             raise ValueError(
                 f"a hook of {self._sampler!r} keeps state of its own, so this generation cannot "
                 f"be {verb} after its first token"
             )
 
-    def _row(self, scores: Array, mask: Array, number: int = 0) -> Row:
-        if self._matcher:
-            mask = under_grammar(self._matcher, mask, scores.shape[-1], number)
-        seed = self._take_seed(scores) if self._seed is None else self._seed
-        engine, history, state = self._engine, self._history, self._states[-1]
-        return Row(engine, seed, self._stream, self._position, history, mask, state)
+    def _settled(self) -> Track:
+        self._track.settle()
+        return self._track
 
-    def _take_seed(self, scores: Array) -> int:
-        if not self._seed_taken:
-            self._seed_taken.append(framework_of(scores).fresh_seed())
-        self._seed = self._seed_taken[0]
-        return self._seed
+    def _are_lazy(self, ids: Array) -> bool:
+        """Whether they are a few ids of one sequence on a GPU, which need not be read."""
+        if ids is None:
+            raise TypeError("ids must be a token id or a sequence of them, but is None")
+        framework = find_framework(ids)
+        if not framework or not framework.is_lazy(ids):
+            return False
+        if stays_on_cpu(self._engine.backend, framework) or self._has_memory:
+            return False
+        shape, dtype = tuple(ids.shape), dtype_name(ids)
+        is_one_sequence = len(shape) < 2 or shape[:-1] == (1,)
+        joins_int64 = "int" in dtype and dtype != "uint64"
+        return is_one_sequence and joins_int64 and sum(shape) <= _LONGEST_LAZY_APPEND
 
-    def _run(self, scores: Array, mask: Array, want: Want | None) -> Outcome:
-        shape: Sequence[int] = getattr(scores, "shape", ())
+    def _append_lazy(self, ids: Array) -> None:
+        lazy = LazyIds(ids)
+        for place in range(math.prod(ids.shape)):
+            self._track.append_lazy(lazy, place)
+
+    def _request_for_one(self, scores: Array, mask: Array) -> Request:
+        framework, shape = checked_framework(scores), scores.shape
         if len(shape) != 1 and (len(shape) != 2 or shape[0] != 1):
-            _check_one_row(scores)
-        if self._matcher:
-            mask = under_grammar(self._matcher, mask, shape[-1], 0)
-        if self._seed is None:
-            self._take_seed(scores)
-        position = self._position
-        return self._engine.run(
-            scores, self._seed, self._stream, position, position, self._history, mask,
-            self._states[-1], want,
+            raise ValueError(
+                "a generation takes the scores of one position, [V] or [1, V], but their shape is "
+                f"{tuple(shape)}: for several requests, use tokensampler.step"
+            )
+        return self._request(scores, framework, mask, 0)
+
+    def _request(self, scores: Array, framework: Framework, mask: Array, row: int) -> Request:
+        """The request for the next position, which `self._engine` is then to draw."""
+        track = self._track
+        if self._reads_ids or track.verdict:
+            track.text.read_behind(framework, scores)
+            track.settle()
+        seed = self._seed[0]
+        if seed is None:
+            seed = self._seed[0] = framework.fresh_seed()
+        text, states, hidden, forced = track.text, track.states[0], 0, None
+        if track.controls:
+            mask, token = track.allowed(mask, scores.shape[-1], row)
+            forced = None if token is None else np.array(token)
+            if len(self._engines) > 1:
+                chain = int(track.is_thinking)
+                self._engine, states = self._engines[chain], track.states[chain]
+                text, hidden = (text, 0) if chain else track.answer()
+        position, history = track.position, text if self._engine.reads_history else None
+        return Request(
+            scores, framework, seed, self._stream, position, history, mask, states[-1],
+            position - hidden, None, forced,
         )  # fmt: skip
 
-    def _keep(self, tokens: Array, place: int, state: Array) -> None:
-        """Append the token at this place of a back end's array, with the state after it."""
-        if type(tokens) is np.int64:
-            token: int | None = int(tokens)
-        elif type(tokens) is np.ndarray:
-            token = tokens.item(place)
-        else:  # a grammar has to wait for a lazy token
-            tokens = tokens if type(tokens) is LazyIds else LazyIds(tokens)
-            token = tokens.item(place) if self._matcher else None
-        text = self._text
-        if token is None:
-            text.append_lazy(tokens, place)
-        else:
-            if self._matcher:
-                self._matcher.append([token])
-            (text.history() if text.pending else text.known).append(token)
-        self._position += 1
-        if self._has_memory:
-            self._states.append(state.item(place))
+    def _keep(self, token: Array, states: Array, row: int = 0) -> None:
+        """Append the token that a back end drew, and keep this row's memory after it."""
+        track = self._track
+        if type(token) is not int:
+            if not isinstance(token, _ON_HOST) and not track.is_bound:
+                track.append_lazy(LazyIds(token), 0)
+                return
+            token = token.item()
+        track.append_drawn(token, row)
+        if self._has_memory and self._engine.chain.memory:
+            track.remember(self._engines.index(self._engine), states.item(row))
 
     def _verify_in_turn(self, draft: Sequence[int], scores: Array, draft_scores: Array) -> None:
-        draft_state = self._states[-1]
+        draft_states = {
+            x: own[-1] for x, own in zip(self._engines, self._track.states, strict=False)
+        }
         for i in range(len(draft) + 1):
             row = scores[i : i + 1]
             if draft_scores is None or i == len(draft):
                 token = to_numpy(self.step(row)).item()
             else:
-                token, state, draft_state = drafts.accept_or_redraw(
-                    self._row(row, None), draft[i], row, draft_scores[i : i + 1], draft_state
+                request, engine = self._request_for_one(row, None), self._engine
+                token, state, draft_states[engine] = drafts.accept_or_redraw(
+                    engine, request, draft[i], draft_scores[i : i + 1], draft_states[engine]
                 )
-                self._keep(np.int64(token), 0, state)
+                self._keep(token, state)
             if i == len(draft) or token != draft[i]:
                 return
-
-
-def step(
-    generations: Sequence[Generation],
-    scores: ArrayT,
-    *,
-    mask: Mask | Sequence[Mask | None] | None = None,
-) -> ArrayT:
-    """One step of each generation, in one native call: tokens [rows] for scores [rows, V].
-
-    Each row gets the token that its generation's own `step` would. They may belong to different
-    samplers. If the call raises, none of them has moved.
-
-    Args:
-        mask: an int32 bitmask for all rows or for each, or a list that holds one or None for each.
-    """
-    if is_compiling():
-        return eagerly(step, generations, scores, mask=mask)
-    is_list = type(generations) is list or isinstance(generations, Sequence)
-    if not is_list or set(map(type, generations)) - {Generation}:
-        raise TypeError(
-            f"generations must be a list of what Sampler.start gives, but is {generations!r:.80}"
-        )
-    if len(set(generations)) < len(generations):
-        raise ValueError("generations must hold each generation once: fork() makes another")
-    scores = adopted(scores)
-    framework, shape = framework_of(scores), scores.shape
-    if len(shape) != 2 or shape[0] != len(generations) or not 0 < shape[1] < VOCABULARY_LIMIT:
-        check_shape(shape)
-        raise ValueError(
-            f"scores must be [rows, V] with a row for each of the {len(generations)} generations, "
-            f"but their shape is {tuple(shape)}"
-        )
-    if not generations:
-        return tokens_like(np.empty(0, np.int64), scores)
-    if len(generations) == 1 and mask is None:
-        return generations[0].step(scores)
-    masks = masks_for_rows(mask, len(generations), generations[0]._engine.backend == "cuda")
-    rows = [each._row(scores, masks[i], i) for i, each in enumerate(generations)]
-    outcome = run_rows(rows, scores, framework)
-    tokens = outcome.token if type(outcome.token) is np.ndarray else LazyIds(outcome.token)
-    for place, generation in enumerate(generations):
-        generation._keep(tokens, place, outcome.state)
-    return tokens_like(outcome.token, scores)
-
-
-def _check_one_row(scores: Array) -> None:
-    framework_of(scores)
-    if len(scores.shape) != 1 and tuple(scores.shape[:-1]) != (1,):
-        raise ValueError(
-            "a generation takes the scores of one position, [V] or [1, V], but their shape is "
-            f"{tuple(scores.shape)}: for several requests, use tokensampler.step"
-        )
-
-
-def _as_array(ids: object) -> Array:
-    """Something with a shape, which is () for one id. A list is not converted."""
-    return ids if hasattr(ids, "shape") else np.array(ids if isinstance(ids, int) else [])
-
-
-def _are_few_ids(array: Array) -> bool:
-    shape = tuple(array.shape)
-    is_one_sequence = len(shape) < 2 or shape[:-1] == (1,)
-    dtype = dtype_name(array)
-    joins_int64 = "int" in dtype and dtype != "uint64"
-    return is_one_sequence and joins_int64 and sum(shape) <= _LONGEST_LAZY_APPEND

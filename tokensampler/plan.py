@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -174,6 +174,20 @@ class Outcome:
         if want.spread:
             outcome.entropy, outcome.kept = np.empty(rows), np.empty(rows, np.int64)
         return outcome
+
+    def row(self, number: int) -> "Outcome":
+        """One of the rows, counted in C order."""
+        index = np.unravel_index(number, self.token.shape) if self.token.ndim else ()
+        return replace(self, **{k: v[index] for k, v in vars(self).items() if v is not None})
+
+    def with_rows(self, chosen: NDArray[np.bool_], other: "Outcome") -> "Outcome":
+        """This outcome, with the chosen rows taken from another. Both are on the host."""
+        merged = {}
+        for name, own in vars(self).items():
+            if own is not None and (theirs := getattr(other, name)) is not None:
+                where = chosen.reshape(chosen.shape + (1,) * (np.ndim(own) - chosen.ndim))
+                merged[name] = np.where(where, theirs, own)
+        return replace(self, **merged)
 
     def tempered_scores(self) -> NDArray[np.float32]:
         """`scores` over their temperature, less a row's top score where that would overflow."""

@@ -13,8 +13,8 @@ from tokensampler.engine.choice import Choice as Choice
 from tokensampler.engine.invalid import InvalidScoresError as InvalidScoresError
 from tokensampler.engine.invalid import InvalidScoresWarning as InvalidScoresWarning
 from tokensampler.generation import Generation as Generation
-from tokensampler.generation import step as step
 from tokensampler.plan import Status as Status
+from tokensampler.results.draw import BatchDraw as BatchDraw
 from tokensampler.results.draw import Draw as Draw
 from tokensampler.results.explanation import Explanation as Explanation
 from tokensampler.results.scored import Scored as Scored
@@ -25,4 +25,6 @@ from tokensampler.stages.cuts import *  # noqa: F403
 from tokensampler.stages.edits import *  # noqa: F403
 from tokensampler.stages.memory import *  # noqa: F403
 from tokensampler.stages.temperature import *  # noqa: F403
+from tokensampler.stepping import draw_batch as draw_batch
+from tokensampler.stepping import step as step
 from tokensampler.typing import Hook as Hook

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -11,17 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
-from tokensampler.arrays import Array, adopted, check_shape, dtype_name, find_framework, tokens_like
-from tokensampler.backends.request import key_part, one_key
+from tokensampler.arrays import Array, adopted, checked_framework, dtype_name, tokens_like
+from tokensampler.backends.request import Request, key_part, one_key
+from tokensampler.engine import controlled
 from tokensampler.engine.chain import Chain
-from tokensampler.engine.choice import Choice, stays_on_cpu
-from tokensampler.engine.engine import Engine, new_request
-from tokensampler.engine.explain import explain
-from tokensampler.engine.handles import is_compiling, new_handle
+from tokensampler.engine.choice import Choice
+from tokensampler.engine.engine import Engine, new_request, plain_logprob
+from tokensampler.engine.explain import explain, row_number
+from tokensampler.engine.handles import eagerly, is_compiling, new_handle
 from tokensampler.engine.invalid import Watch
 from tokensampler.engine.locks import Lock
 from tokensampler.engine.prompts import PromptCounts, prompt_seed
 from tokensampler.generation import Generation
+from tokensampler.plan import Outcome, Want
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation
 from tokensampler.results.scored import Scored
@@ -88,7 +90,7 @@ class Sampler:
         end_tokens: Collection[int] | None = None,
         penalize_prompt: bool | None = None,
         order: str = "transformers",
-        stages: Iterable[Stage | Hook] | None = None,
+        stages: Iterable[Stage | Hook | Constraint] | None = None,
         seed: Key | None = None,
         vocab_size: Setting = None,
         backend: str = "auto",
@@ -104,20 +106,22 @@ class Sampler:
                 "cannot be given with it"
             )
         self._chain = Chain(stages, vocab_size)
-        self._engine = Engine(self._chain, backend, Watch(on_invalid))
+        self._make_engines(backend, Watch(on_invalid))
         self._seed: Any = None if seed is None else key_part("seed", seed).tolist()
         if isinstance(self._seed, list) and np.size(self._seed) == 0:
             raise ValueError("seed must have a value for each row, but is empty")
         self._position = _core.Position()
-        # With this plan, the native core takes a call's position itself.
-        is_plain = type(self._seed) is int and not (
-            self._chain.memory or self._chain.plans[0].shape
-        )
-        self._counted_plan = self._engine.direct if is_plain else None
         self._lock = Lock()  # keeps the state in step with the position
         self._state: NDArray[np.float64] | None = None
         self._prompts = PromptCounts()
         self._handle = new_handle(self)
+
+    def _make_engines(self, backend: str, watch: Watch) -> None:
+        self._engine = Engine(self._chain, backend, watch)
+        self._engines = [self._engine]
+        self._run: Callable[[Request, Want | None], Outcome] = self._engine.run
+        if self._chain.controls:
+            self._run = functools.partial(controlled.run, self._engines)
 
     @classmethod
     def from_generation_config(
@@ -165,7 +169,7 @@ class Sampler:
         super().__setattr__(name, value)
 
     @property
-    def stages(self) -> tuple[Stage | Hook, ...]:
+    def stages(self) -> tuple[Stage | Hook | Constraint, ...]:
         """The chain, in the order that it runs."""
         return self._chain.stages
 
@@ -194,8 +198,8 @@ class Sampler:
 
     @property
     def needs_history(self) -> bool:
-        """Whether a stage or a hook reads the tokens so far."""
-        return bool(self._chain.reads_history or self._chain.hooks)
+        """Whether a stage, a control or a hook reads the tokens so far."""
+        return bool(self._chain.follows_text or self._chain.hooks)
 
     def __call__(
         self,
@@ -211,37 +215,24 @@ class Sampler:
         """
         if last:
             scores = _last_position(scores)
-        if type(scores) is np.ndarray:
-            if plan := self._counted_plan:
-                ids = self._position.run(
-                    plan, scores, False, self._seed, tokens, mask, self._engine.see
-                )
-                if ids is not None:
-                    return ids  # type: ignore[return-value]
-        elif is_compiling():
-            from tokensampler import torch_ops
+        if type(scores) is not np.ndarray:
+            if is_compiling():
+                from tokensampler import torch_ops
 
-            return torch_ops.call(self, scores, tokens, mask)
-        elif (plan := self._counted_plan) and tokens is None and mask is None:
-            engine, framework = self._engine, find_framework(scores)
-            if framework and stays_on_cpu(engine.backend, framework):
-                check_shape(scores.shape)
-                host = framework.read(scores)
-                ids = self._position.run(plan, host, True, self._seed, None, None, engine.see)
-                if ids is not None:
-                    return framework.tokens(ids, scores)
-        scores = adopted(scores)
+                return torch_ops.call(self, self._handle, scores, tokens, mask)
+            scores = adopted(scores)
+        request = Request(scores, checked_framework(scores), self._seed, None, 0, tokens, mask)
         if self._chain.memory:
-            return self._call_with_memory(scores, tokens, mask)
-        seed, count = self._seed, self._position.take()
+            return tokens_like(self._call_with_memory(request).token, scores)
+        count = request.generated = self._position.take()
+        if self._seed is not None:  # an unseeded call stays at 0, so that reseeding repeats it
+            request.position = count
         try:
-            # An unseeded call draws at position 0, so that reseeding the framework repeats it.
-            position = 0 if seed is None else count
-            outcome = self._engine.run(scores, seed, None, position, count, tokens, mask, None)
+            token: ArrayT = self._run(request, None).token
         except BaseException:
             self._position.give_back(count)
             raise
-        return tokens_like(outcome.token, scores)
+        return token if type(scores) is np.ndarray else request.framework.tokens(token, scores)
 
     def reset(self) -> None:
         """Start over: the next call is position 0, and memory and prompts seen are forgotten."""
@@ -270,12 +261,13 @@ class Sampler:
                 number of times that this sampler has started that prompt in this way.
         """
         ids, written = prompt_ids(prompt) or (), prompt_ids(generated, "generated")
-        if written and self._chain.memory:
+        chains = [engine.chain for engine in self._engines]
+        if written and (memory := chains[0].memory or chains[-1].memory):
             raise ValueError(
-                f"{self._chain.memory} learns from the scores of each step, so it cannot resume "
+                f"{memory} learns from the scores of each step, so it cannot resume "
                 "from generated= alone: pickle or fork the Generation instead"
             )
-        if any(math.prod(plan.shape) > 1 for plan in self._chain.plans):
+        if any(math.prod(plan.shape) > 1 for chain in chains for plan in chain.plans):
             raise ValueError(
                 "a generation is one row, but this sampler has settings for several: "
                 "sampler.split(rows) gives a sampler for each"
@@ -295,7 +287,7 @@ class Sampler:
                 )
             seed = prompt_seed(seed, ids)
             own_stream = self._prompts.take(seed) if stream is None else own_stream
-        generation = Generation(self, self._engine, ids, seed, own_stream, grammar)
+        generation = Generation(self, self._engines, ids, seed, own_stream, grammar)
         if written:
             generation.append(written)
         return generation
@@ -316,7 +308,7 @@ class Sampler:
         kept.update(arguments)
         other = Sampler(**kept)
         if other._engine.watch.policy == self._engine.watch.policy:
-            other._engine = other._engine.with_parts(watch=self._engine.watch)
+            other._make_engines(other.backend, self._engine.watch)
         other._prompts = self._prompts
         return other
 
@@ -374,20 +366,25 @@ class Sampler:
             if is_compiling():
                 from tokensampler import torch_ops
 
-                return torch_ops.draw(
-                    self, scores, position=position, seed=seed, stream=stream, tokens=tokens,
-                    mask=mask, state=state, logprobs=logprobs, probs=probs,
-                    model_logprob=model_logprob,
+                keywords: dict[str, Any] = dict(
+                    position=position, seed=seed, stream=stream, tokens=tokens, mask=mask,
+                    state=state, logprobs=logprobs, probs=probs, model_logprob=model_logprob,
                 )  # fmt: skip
+                if state is not None or self._chain.memory:  # a state is a NumPy array
+                    return eagerly(self.draw, scores, **keywords)
+                is_seeded = self._seed is not None
+                return torch_ops.draw(self.draw, self._handle, is_seeded, scores, **keywords)
             scores = adopted(scores)
         if state is None and self._chain.memory:
             self._check_first(position)
         want = None if logprobs is None and not probs else want_for(logprobs, probs, scores)
         seed = self._seed if seed is None else seed
-        outcome = self._engine.run(scores, seed, stream, position, None, tokens, mask, state, want)
+        framework = checked_framework(scores)
+        request = Request(scores, framework, seed, stream, position, tokens, mask, state)
+        outcome = self._run(request, want)
         draw = make_draw(outcome, scores, logprobs)
         if model_logprob:
-            draw.model_logprob = self._engine.model_logprob(scores, outcome.token)
+            draw.model_logprob = plain_logprob(scores, outcome.token, self.backend)
         return draw
 
     def probs(
@@ -406,7 +403,11 @@ class Sampler:
 
         Only XTC's coin makes it depend on the seed and the stream.
         """
-        if seed is None and self._seed is None and not self._chain.has_coins:
+        if (
+            seed is None
+            and self._seed is None
+            and not any(x.chain.has_coins for x in self._engines)
+        ):
             seed = 0  # leave the global generator alone
         draw = self.draw(
             scores, position=position, seed=seed, stream=stream, tokens=tokens, mask=mask,
@@ -444,7 +445,12 @@ class Sampler:
         request = new_request(scores, seed, stream, position, tokens, mask, state)
         if state is None and self._chain.memory:
             self._check_first(position)
-        return explain(self._engine, request, row, tokenizer, top)
+        engine = self._engine
+        if self._chain.controls:
+            number = row_number(row, request)
+            shares = controlled.of_call(self._engines, request)
+            engine, _, request = next(share for share in shares if share.rows[number])
+        return explain(engine, request, row, tokenizer, top)
 
     def score(
         self,
@@ -474,7 +480,7 @@ class Sampler:
             raise TypeError("tokens must be the ids to score, but is None")
         seed = self._seed if seed is None else seed
         inputs = tokens, prompt, seed, stream, position, mask, grammar
-        return scoring.score(scoring.Replay(self._engine, adopted(scores), *inputs))
+        return scoring.score(scoring.Rollouts(self._engines, adopted(scores), *inputs))
 
     def kept_mask(
         self,
@@ -495,7 +501,7 @@ class Sampler:
         """
         seed = self._seed if seed is None else seed
         inputs = tokens, prompt, seed, stream, position, mask, grammar
-        return scoring.kept_mask(scoring.Replay(self._engine, adopted(scores), *inputs))
+        return scoring.kept_mask(scoring.Rollouts(self._engines, adopted(scores), *inputs))
 
     def sample_target(
         self, logprobs: ArrayT, *, row_ids: Sequence[int], positions: Sequence[int]
@@ -507,7 +513,7 @@ class Sampler:
                 "row_ids and positions must each have one entry for each row of scores [rows, V], "
                 f"but have {len(row_ids)} and {len(positions)} for scores of shape {shape}"
             )
-        if stage := self._chain.memory or self._chain.reads_history:
+        if stage := self._chain.memory or self._chain.follows_text:
             raise ValueError(
                 f"{stage} follows one sequence, which sample_target cannot do: {_USE_THE_PAIR}"
             )
@@ -518,9 +524,8 @@ class Sampler:
         # A batch can give all its rows the id 0. Unseeded rows must be independent even so.
         stream, position = (None, 0) if self._seed is None else (row_ids, positions)
         generated = positions if self._seed is None else None
-        inputs = self._seed, stream, position, generated, None, None, None
-        outcome = self._engine.run(logprobs, *inputs)
-        return tokens_like(outcome.token, logprobs)
+        request = new_request(logprobs, self._seed, stream, position, generated=generated)
+        return tokens_like(self._engine.run(request).token, logprobs)
 
     def sample_proposal(
         self, logprobs: ArrayT, *, row_ids: Sequence[int], positions: Sequence[int]
@@ -546,19 +551,19 @@ class Sampler:
                 ".state of the draw at the position before"
             )
 
-    def _call_with_memory(self, scores: ArrayT, tokens: Ids | None, mask: Array) -> ArrayT:
+    def _call_with_memory(self, request: Request) -> Outcome:
         with self._lock:  # each draw needs the state of the one before
-            seed, count, state = self._seed, self.position, self._state
-            rows = math.prod(new_request(scores).scores.shape[:-1])
+            count, state, rows = self.position, self._state, math.prod(request.scores.shape[:-1])
             if state is not None and (not state.size or rows % state.size):
                 raise ValueError(
                     f"{self._chain.memory} has memory of {state.size} rows, but the scores have "
                     f"{rows}: call reset() before another generation, or in mlx-lm {_USE_THE_PAIR}"
                 )
-            position = 0 if seed is None else count
-            outcome = self._engine.run(scores, seed, None, position, count, tokens, mask, state)
+            request.position = 0 if self._seed is None else count
+            request.generated, request.state = count, state
+            outcome = self._run(request, None)
             self._state, self._position.next = outcome.state, count + 1
-        return tokens_like(outcome.token, scores)
+        return outcome
 
     def _arguments(self) -> dict[str, Any]:
         """The arguments that make this sampler, less those at their defaults."""

@@ -4,7 +4,7 @@ The first call under torch.compile imports this module, and so registers them.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,6 @@ from tokensampler.arrays import fresh_seed
 from tokensampler.engine.handles import BY_HANDLE, eagerly
 from tokensampler.results.draw import Draw
 from tokensampler.typing import ArrayT, Ids, Mask
-
-if TYPE_CHECKING:
-    from tokensampler.sampler import Sampler
 
 # An operator that changes a count or the global generator claims to write to this tensor. So the
 # compiler keeps such calls in their order, and neither merges nor drops any.
@@ -102,25 +99,32 @@ def _tensor(value: Any) -> Tensor | None:
     return torch.tensor(value, dtype=torch.uint64 if value >= 1 << 63 else None, device="cpu")
 
 
-def call(sampler: "Sampler", scores: ArrayT, tokens: Ids | None, mask: Mask | None) -> ArrayT:
+def call(
+    eager: Callable[..., ArrayT], handle: int, scores: ArrayT, tokens: Ids | None, mask: Mask | None
+) -> ArrayT:
     """`Sampler.__call__`. The sampler counts when the graph runs, and not when it is traced."""
     if not _are_tensors(scores, tokens, mask):
-        return eagerly(sampler, scores, tokens=tokens, mask=mask)
+        return eagerly(eager, scores, tokens=tokens, mask=mask)
     token: ArrayT = torch.ops.tokensampler.call(
-        _ORDER, sampler._handle, torch.detach(scores), _tensor(tokens), _tensor(mask)
+        _ORDER, handle, torch.detach(scores), _tensor(tokens), _tensor(mask)
     )
     return token
 
 
-def draw(sampler: "Sampler", scores: ArrayT, **keywords: Any) -> Draw[ArrayT]:
-    """`Sampler.draw`. A state and probabilities are NumPy arrays, so those need a graph break."""
+def draw(
+    eager: Callable[..., Draw[ArrayT]],
+    handle: int,
+    is_seeded: bool,
+    scores: ArrayT,
+    **keywords: Any,
+) -> Draw[ArrayT]:
+    """`Sampler.draw` without a state. Probabilities are a NumPy array, so they break the graph."""
     inputs = {name: keywords[name] for name in _INPUTS}
-    needs_numpy = keywords["probs"] or keywords["state"] is not None or sampler._chain.memory
-    if needs_numpy or not _are_tensors(scores, *inputs.values()):
-        return eagerly(sampler.draw, scores, **keywords)
-    if inputs["seed"] is None and sampler._seed is None:
+    if keywords["probs"] or not _are_tensors(scores, *inputs.values()):
+        return eagerly(eager, scores, **keywords)
+    if inputs["seed"] is None and not is_seeded:
         inputs["seed"] = torch.ops.tokensampler.fresh_seed(_ORDER)
     reports = keywords["logprobs"], keywords["model_logprob"]
     tensors = [_tensor(value) for value in inputs.values()]
-    found = torch.ops.tokensampler.draw(sampler._handle, torch.detach(scores), *reports, *tensors)
+    found = torch.ops.tokensampler.draw(handle, torch.detach(scores), *reports, *tensors)
     return Draw(**dict(zip(_fields(*reports), found, strict=True)))

@@ -129,4 +129,4 @@ def test_lazy_tokens_do_not_pile_up():
     generation = ts.Sampler().start()
     for token in range(1000):
         generation.append(mx.array([token]))
-    assert len(generation._text.pending) <= 128 and generation.tokens == list(range(1000))
+    assert len(generation._track.text.pending) <= 128 and generation.tokens == list(range(1000))

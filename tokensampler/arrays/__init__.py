@@ -1,7 +1,7 @@
 """NumPy, torch and MLX arrays in and out. A framework is imported only by the caller."""
 
+import copy
 import sys
-from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -44,6 +44,17 @@ def framework_of(array: object, name: str = "scores") -> Framework:
     return framework
 
 
+def checked_framework(scores: Array) -> Framework:
+    """The framework of scores [..., V], whose shape is checked too."""
+    framework, shape = _by_type.get(type(scores)) or framework_of(scores), scores.shape
+    if not shape or not 0 < shape[-1] < VOCABULARY_LIMIT:
+        raise ValueError(
+            "scores must have a last axis of 1 to 2^24 - 1 token ids, "
+            f"but their shape is {tuple(shape)}"
+        )
+    return framework
+
+
 def adopted(array: ArrayT) -> ArrayT:
     """Another library's array, such as JAX's, as a NumPy array. Anything else stays as it is."""
     if type(array) in _by_type or find_framework(array) or isinstance(array, _NUMPYS_OWN):
@@ -62,6 +73,11 @@ def tokens_like(ids: Array, scores: ArrayT) -> ArrayT:
     return tokens
 
 
+def snapshot(array: Array) -> Array:
+    """A copy that the caller's later writes do not reach. A lazy array stays lazy."""
+    return array.clone() if hasattr(array, "clone") else copy.copy(array)
+
+
 def fresh_seed(like: ArrayT) -> int:
     """A seed from the global generator of this array's framework, as an unseeded call takes."""
     return framework_of(like, "like").fresh_seed()
@@ -70,14 +86,6 @@ def fresh_seed(like: ArrayT) -> int:
 def dtype_name(array: Array) -> str:
     """Such as "float32", whatever the framework."""
     return str(array.dtype).rpartition(".")[2]
-
-
-def check_shape(shape: Sequence[int]) -> None:
-    if not shape or not 0 < shape[-1] < VOCABULARY_LIMIT:
-        raise ValueError(
-            "scores must have a last axis of 1 to 2^24 - 1 token ids, "
-            f"but their shape is {tuple(shape)}"
-        )
 
 
 def to_numpy(values: object) -> NDArray[Any]:

@@ -37,6 +37,12 @@ class Framework(Protocol):
     def is_lazy(self, array: Array) -> bool:
         """Whether reading the array may have to wait for a device."""
 
+    def queue(self, arrays: Sequence[Array]) -> None:
+        """Have the device compute these after all that it has been given, and do not wait."""
+
+    def carrying(self, token: Array, reports: Sequence[Array]) -> Array:
+        """The token, such that a device which computes it computes the reports too."""
+
     def fresh_seed(self) -> int:
         """A seed from the framework's global generator."""
 

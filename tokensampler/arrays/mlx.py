@@ -76,6 +76,13 @@ class MLX:
     def is_lazy(self, array: Array) -> bool:
         return True
 
+    def queue(self, arrays: Sequence[Array]) -> None:
+        if arrays and not tracing.is_traced(*arrays):  # a traced array cannot be evaluated
+            self.mx.async_eval(arrays)
+
+    def carrying(self, token: Array, reports: Sequence[Array]) -> Array:
+        return self.mx.depends(token, reports)
+
     def is_traced(self, array: Array) -> bool:
         return tracing.is_traced(array)
 

@@ -48,6 +48,12 @@ class NumPy:
     def is_lazy(self, array: Array) -> bool:
         return False
 
+    def queue(self, arrays: Sequence[Array]) -> None:
+        pass  # they are computed already
+
+    def carrying(self, token: Array, reports: Sequence[Array]) -> Array:
+        return token
+
     def fresh_seed(self) -> int:
         return int(np.random.random() * 2.0**53)
 

@@ -71,5 +71,11 @@ class Torch:
     def backlog(self) -> CudaBacklog[Any]:
         return CudaBacklog(self.torch)
 
+    def queue(self, arrays: Sequence[Array]) -> None:
+        pass  # torch queues each operation as it is called
+
+    def carrying(self, token: Array, reports: Sequence[Array]) -> Array:
+        return token
+
     def fresh_seed(self) -> int:
         return int(self.torch.empty((), dtype=self.torch.int64, device="cpu").random_())

@@ -16,6 +16,8 @@ KEY_BITS = {"seed": 64, "stream": 32, "position": 64}
 
 @dataclass(slots=True)
 class Request:
+    """The record that every route to a back end takes. Its values have not been checked yet."""
+
     scores: Array
     framework: Framework
     seed: Any = None  # None: take one from the framework's global generator
@@ -26,6 +28,7 @@ class Request:
     state: Any = None
     generated: Any = None  # a count of the tokens after the prompt, kept in Python; None: position
     given: Any = None  # as in `Batch`
+    forced: NDArray[np.int64] | None = None  # the token that each row must get, or -1
     host: NDArray[Any] | None = None  # the scores, if they have been read
     unseeded: bool = False  # the caller gave no seed, and the engine has put one in
 

@@ -2,37 +2,44 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokensampler.arrays import Array, find_framework, to_numpy
+from tokensampler.arrays import NUMPY, Array, find_framework, to_numpy
 from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
-from tokensampler.engine.choice import Choice, choice
-from tokensampler.engine.text import Text
+from tokensampler.engine.choice import Choice, choice, host_of
+from tokensampler.engine.text import Text, is_texts
 from tokensampler.operations import Kind, Op
 from tokensampler.plan import UNLIMITED, Outcome, Plan, Step, Want
 from tokensampler.stages.base import Stage
 from tokensampler.stages.settings import COUNT
-from tokensampler.typing import Hook, Setting
+from tokensampler.typing import Constraint, Hook, Setting
 
 _VOCAB_SIZE = dataclasses.replace(COUNT, off=UNLIMITED)
 _SCORES = Want(scores=True)
 
 
 class Chain:
-    """plans[0], hooks[0], plans[1], ..., plans[-1], and then the draw."""
+    """plans[0], hooks[0], plans[1], ..., plans[-1], and then the draw.
 
-    def __init__(self, stages: Iterable[Stage | Hook], vocab_size: Setting) -> None:
+    Its `controls` are no part of that. They have made a request's mask before the chain runs.
+    """
+
+    def __init__(self, stages: Iterable[Stage | Hook | Constraint], vocab_size: Setting) -> None:
         if not isinstance(stages, Iterable) or isinstance(stages, str | set | frozenset):
             raise TypeError(f"stages must be a list of stages and hooks, but is {stages!r}")
         self.stages = tuple(stages)
         self.vocab_size = _VOCAB_SIZE.check("vocab_size", vocab_size)
-        ours = [stage for stage in self.stages if isinstance(stage, Stage)]
+        self.controls = tuple(filter(is_control, self.stages))
+        self.links = tuple(stage for stage in self.stages if not is_control(stage))
+        ours = [stage for stage in self.links if isinstance(stage, Stage)]
         self.reads_history = next((stage for stage in ours if stage._op.reach), None)
+        self.follows_text = self.reads_history or next(iter(self.controls), None)
         self.memory = next((stage for stage in ours if stage._op.kind == Kind.MEMORY), None)
-        if any(stage is self.memory for stage in self.stages[:-1] if self.memory):
+        if any(stage is self.memory for stage in self.links[:-1] if self.memory):
             raise ValueError(f"{self.memory} learns from the draw, so it must be the last stage")
 
         # Every plan masks the padding, so that no hook can bring it back.
@@ -40,7 +47,7 @@ class Chain:
         start = [] if self.vocab_size is None else [limit]
         runs, coins = [list(start)], 0
         self.hooks: list[Hook] = []
-        for stage in self.stages:
+        for stage in self.links:
             if isinstance(stage, Stage):
                 step = stage._step()
                 if step.op == Op.XTC:
@@ -51,18 +58,17 @@ class Chain:
                 runs.append(list(start))
             else:
                 raise TypeError(
-                    "a stage must be one of ours, such as TopK(40), or a callable "
-                    f"(tokens, scores) -> scores, but one is {stage!r}"
+                    "a stage must be one of ours, such as TopK(40), or a callable (tokens, scores) "
+                    f"-> scores, or a control with matcher(prompt), but one is {stage!r}"
                 )
         self.plans = [Plan(steps) for steps in runs]
         self.has_coins = coins > 0
 
     def run(self, backend: str, request: Request, want: Want) -> Outcome:
         if self.reads_history and request.tokens is None:
-            raise ValueError(
-                f"{self.reads_history} needs the tokens so far: pass tokens=, or in mlx-lm pass "
-                "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
-            )
+            raise needs_tokens(self.reads_history)
+        if request.forced is not None:
+            return self._run_forced(backend, request, request.forced, want)
         if self.hooks and self.has_coins and request.seed is None:
             request = _with_one_seed(request)
         faults = None
@@ -80,11 +86,38 @@ class Chain:
         outcome.status = _either(outcome.status, faults, request)
         return outcome
 
+    def _run_forced(
+        self, backend: str, request: Request, forced: NDArray[np.int64], want: Want
+    ) -> Outcome:
+        """A forced row is one with a single token, which only a stage with memory gets to see."""
+        host, shape = host_of(backend), tuple(request.scores.shape)
+        is_forced = np.broadcast_to(forced >= 0, shape[:-1])
+        scores = np.full(shape, -np.inf, np.float32)
+        scores[is_forced, np.broadcast_to(forced, shape[:-1])[is_forced]] = 0
+        plan = Plan([self.memory._step()] if self.memory else [])
+        certain = Request(scores, NUMPY, 0, state=request.state, given=request.given)
+        outcome = HOSTS[host].run(plan, certain, want)
+        if is_forced.all():
+            return outcome
+        free = self.run(host, dataclasses.replace(request, forced=None), want)
+        return free.with_rows(is_forced, outcome)
+
     def choice(self, backend: str, request: Request) -> Choice:
         """The back end of the draw, unless a plan before a hook has to go by readback."""
         last = choice(backend, self.plans[-1:], request, Want())
         earlier = (choice(backend, [plan], request, _SCORES) for plan in self.plans[:-1])
         return next((choice for choice in earlier if choice.name == "cpu" != last.name), last)
+
+
+def is_control(stage: object) -> TypeGuard[Constraint]:
+    return callable(getattr(stage, "matcher", None)) and not callable(stage)
+
+
+def needs_tokens(stage: object) -> ValueError:
+    return ValueError(
+        f"{stage} needs the tokens so far: pass tokens=, or in mlx-lm pass "
+        "**tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
+    )
 
 
 def _with_one_seed(request: Request) -> Request:
@@ -110,13 +143,9 @@ def _choose(backend: str, plan: Plan, request: Request, want: Want) -> tuple[Bac
     """The plan's back end, and the request with its history in the form that suits that."""
     name, tokens = choice(backend, [plan], request, want).name, request.tokens
     if isinstance(tokens, Text):
-        if not plan.needs_history:
-            tokens = None
-        elif name in GPUS and request.framework.is_lazy(request.scores):
-            tokens = tokens.on_device(request.framework, request.scores)
-        else:
-            known = tokens.history()
-            tokens = known.array(max(len(known) - plan.reach, 0))
+        tokens = history_for(plan, request) if name in GPUS else tokens.recent(plan.reach)
+    elif is_texts(tokens):
+        tokens = [text.recent(plan.reach) for text in tokens]
     elif isinstance(tokens, list) and tokens and isinstance(tokens[0], int | np.integer):
         recent = tokens[-max(plan.reach, 1) :]
         if len(recent) < len(tokens) and history(recent).min() >= 0:  # padding takes no place
@@ -124,6 +153,16 @@ def _choose(backend: str, plan: Plan, request: Request, want: Want) -> tuple[Bac
     if tokens is not request.tokens:
         request = dataclasses.replace(request, tokens=tokens)
     return HOSTS.get(name) or GPUS[name], request
+
+
+def history_for(plan: Plan, request: Request) -> Array:
+    """What a GPU's plan reads of a request's `Text`, with no wait for a lazy id."""
+    text, framework = request.tokens, request.framework
+    if not plan.needs_history:
+        return None
+    if text.pending and framework.is_lazy(request.scores):
+        return text.on_device(framework, request.scores)
+    return text.recent(plan.reach)
 
 
 def _either(status: Any, earlier: Any, request: Request) -> Any:
@@ -156,6 +195,8 @@ def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
     framework, tokens, shape = request.framework, request.tokens, tuple(scores.shape)
     if isinstance(tokens, Text):
         tokens = tokens.on_device(framework, scores)
+    elif is_texts(tokens):
+        tokens = [text.history().array() for text in tokens]
     if tokens is not None:  # a copy, in case the hook writes to it
         if framework.name == "mlx" and find_framework(tokens) is framework:
             tokens = type(tokens)(tokens)

@@ -28,6 +28,11 @@ def check_name(name: str) -> None:
         GPUS[name].require()
 
 
+def host_of(name: str) -> str:
+    """The back end that does what no GPU is asked to."""
+    return name if name in HOSTS else "cpu"
+
+
 def stays_on_cpu(name: str, framework: Framework) -> bool:
     """Whether no GPU can be chosen for this framework's arrays, whatever the call."""
     if name != "auto":

@@ -7,8 +7,8 @@ import numpy as np
 
 from tokensampler import _core
 from tokensampler.arrays import Array, adopted, framework_of
-from tokensampler.engine.engine import new_request
-from tokensampler.engine.rows import Row
+from tokensampler.backends.request import Request
+from tokensampler.engine.engine import Engine, new_request
 from tokensampler.engine.text import Text
 from tokensampler.plan import Want
 from tokensampler.reference.philox import Key
@@ -30,14 +30,13 @@ def positions_of(name: str, scores: Array, count: int, width: int | None = None)
 
 
 def matching(
-    row: Row, text: Text, draft: Sequence[int], scores: Array
+    engine: Engine, request: Request, text: Text, draft: Sequence[int]
 ) -> Iterator[tuple[Array, Array]]:
     """The seed's tokens up to the first that is not the draft's, each with the state after it."""
-    engine, seed, stream, position, _, _, state = row
     assert engine.native
     outcome = _core.run(
-        *(engine.native, framework_of(scores).read(scores), True, seed, stream, position, None),
-        *(text.history(), None, state, None, engine.watch.see),
+        *(engine.native, request.framework.read(request.scores), request.seed, request.stream),
+        *(request.position, None, text.history(), None, request.state, None, engine.watch.see),
         drafts=draft,
     )
     assert outcome, "a generation's inputs always fit"
@@ -46,26 +45,25 @@ def matching(
 
 
 def accept_or_redraw(
-    row: Row, drafted: int, scores: Array, draft_scores: Array, draft_state: float | None
+    engine: Engine, request: Request, drafted: int, draft_scores: Array, draft_state: float | None
 ) -> tuple[int, Array, float | None]:
     """One position of rejection sampling: the token, the state after it, and the draft's state."""
-    engine, *inputs = row
-    engine = engine.with_parts(backend=engine.host_backend)
-    request = new_request(scores, *inputs, given=drafted)
-    target = engine.outcome(request, _WEIGHTS)
-    engine.watch.see(target.status)
-    of_draft = new_request(draft_scores, *inputs[:-1], draft_state, given=drafted)
+    engine, request = engine.on_host(), dataclasses.replace(request, given=drafted)
+    of_draft = dataclasses.replace(
+        request, scores=draft_scores, framework=framework_of(draft_scores), state=draft_state
+    )
+    target = engine.run(request, _WEIGHTS)
     draft = engine.outcome(of_draft, _WEIGHTS)
     if not draft.weight.item():
         raise ValueError(
-            f"this sampler cannot draw the draft's token {drafted} at position {row.position} "
+            f"this sampler cannot draw the draft's token {drafted} at position {request.position} "
             "from draft_scores, so rejection sampling would be biased: draw the draft with a "
             "fork of this generation, or leave out draft_scores"
         )
-    key = Key(row.seed, row.stream, row.position)
+    key = Key(request.seed, request.stream, request.position)
     token = by_rejection(drafted, target.weights[0], draft.weights[0], key)
     if target.state is None:
         return token, None, None
     if token != drafted:
-        target = engine.outcome(dataclasses.replace(request, given=token), Want())
+        target = engine.outcome(dataclasses.replace(request, given=token))
     return token, target.state, draft.state.item()

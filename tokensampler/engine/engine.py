@@ -1,21 +1,24 @@
-"""The one way from a call to a back end."""
+"""The three routes from a request to a back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokensampler import _core
-from tokensampler.arrays import Array, check_shape, find_framework, framework_of
-from tokensampler.backends import cpu
+from tokensampler.arrays import Array, checked_framework, find_framework
+from tokensampler.backends import HOSTS, cpu
 from tokensampler.backends.base import Replay
 from tokensampler.backends.request import Request
 from tokensampler.engine.chain import Chain
-from tokensampler.engine.choice import check_name, new_replay, stays_on_cpu
+from tokensampler.engine.choice import check_name, host_of, new_replay, stays_on_cpu
 from tokensampler.engine.invalid import Watch
-from tokensampler.engine.text import Text
-from tokensampler.plan import Outcome, Plan, Want
+from tokensampler.engine.text import Text, is_texts
+from tokensampler.plan import Op, Outcome, Plan, Want
 
 PLAIN = Chain([], None)
+_TOKEN_ONLY = Want()
 
 
 class Engine:
@@ -23,7 +26,8 @@ class Engine:
 
     Attributes:
         plan, native: the chain as one plan, unless it has hooks or is for the reference.
-        direct: the same native plan, unless a GPU has been asked for.
+        reads_history: whether a stage or a hook does.
+        decides_on_host: whether a step needs the ids on the host even if a GPU draws.
     """
 
     def __init__(self, chain: Chain, backend: str, watch: Watch) -> None:
@@ -31,92 +35,94 @@ class Engine:
         self.chain, self.backend, self.watch = chain, backend, watch
         self.plan: Plan | None = None if chain.hooks or backend == "reference" else chain.plans[0]
         self.native = None if self.plan is None else cpu.native_plan(self.plan)
-        self.direct = self.native if backend in ("auto", "cpu") else None
-        self.see = watch.see
+        steps = (step for plan in chain.plans for step in plan.steps)
+        self.decides_on_host = any(step.op == Op.THINKING_BUDGET for step in steps)
+        self.reads_history = bool(chain.reads_history or chain.hooks)
+        self._see = watch.see
         self._replays: dict[type, Replay] = {}  # by the type of the scores; empty without a GPU
 
-    def run(
-        self,
-        scores: Array,
-        seed: object,
-        stream: object,
-        position: object,
-        generated: object,
-        tokens: object,
-        mask: object,
-        state: object,
-        want: Want | None = None,
-    ) -> Outcome:
-        """Draw for each row. The arguments are the fields of a `Request`.
-
-        The native core reads the usual forms of them as they are. A request is built only for
-        hooks, for another back end, or for forms that have to be checked or broadcast first.
-        """
-        if self._replays and mask is None and state is None and want is None:
-            replay = self._replays.get(type(scores))
-            if (
-                replay
-                and (tokens is None or type(tokens) is Text)
-                and (outcome := replay.draw(scores, seed, stream, position, tokens))
-            ):
-                self.watch.follow(outcome)
-                return outcome
-        plan, host = self.direct, None
-        if plan is not None:
-            past = tokens.known if type(tokens) is Text and not tokens.pending else tokens
-            if type(scores) is np.ndarray and (outcome := _core.run(
-                plan, scores, False, seed, stream, position, generated, past, mask, state,
-                want, self.see,
-            )):  # fmt: skip
-                return outcome
-            framework = framework_of(scores)
-            if stays_on_cpu(self.backend, framework):
-                check_shape(scores.shape)
-                host = framework.read(scores)
-                seed = framework.fresh_seed() if seed is None else seed
-                if past is not None and type(past) is not _core.History:
-                    past = _on_host(past)
-                if mask is not None:
-                    mask = _on_host(mask)
-                if outcome := _core.run(
-                    plan, host, True, seed, stream, position, generated, past, mask, state,
-                    want, self.see,
-                ):  # fmt: skip
-                    return outcome
-        request = new_request(
-            scores, seed, stream, position, tokens, mask, state, generated=generated, host=host
-        )
-        outcome = self.outcome(request, want or Want())
-        if self.plan and type(scores) not in self._replays:
-            replay = new_replay(self.backend, (self.plan,), request.framework.name)
-            self._replays |= {type(scores): replay} if replay else {}
-        self.watch.attend(outcome)
+    def run(self, request: Request, want: Want | None = None) -> Outcome:
+        """Draw for each row, and apply the policy for bad rows."""
+        outcome = self._as_given(request, want, self._see)
+        if outcome is None:
+            outcome = self.replayed(request, want) or self._checked(request, want)
+            self.watch.attend(outcome)
         return outcome
 
-    def outcome(self, request: Request, want: Want) -> Outcome:
+    def outcome(self, request: Request, want: Want | None = None) -> Outcome:
         """As `run`, with bad rows left to the caller."""
-        outcome = self.chain.run(self.backend, request, want)
+        return (
+            self._as_given(request, want, None)
+            or self.replayed(request, want)
+            or self._checked(request, want)
+        )
+
+    def _as_given(
+        self,
+        request: Request,
+        want: Want | None,
+        on_fault: Callable[[NDArray[np.uint8]], None] | None,
+    ) -> Outcome | None:
+        """The native core reads the usual forms of a request, and gives None for any other."""
+        framework = request.framework
+        if (
+            not self.native
+            or request.forced is not None
+            or not stays_on_cpu(self.backend, framework)
+        ):
+            return None
+        if request.host is None:
+            request.host = framework.read(request.scores)
+        seed, tokens, mask = request.seed, request.tokens, request.mask
+        if seed is None:
+            seed = request.seed = framework.fresh_seed()
+            request.unseeded = True
+        if tokens is not None:
+            tokens = tokens.history() if type(tokens) is Text else _on_host(tokens)
+        if mask is not None and type(mask) is not np.ndarray:
+            mask = _on_host(mask)
+        return _core.run(
+            self.native, request.host, seed, request.stream, request.position,
+            request.generated, tokens, mask, request.state, want, on_fault, None, request.given,
+        )  # fmt: skip
+
+    def replayed(self, request: Request, want: Want | None = None) -> Outcome | None:
+        """A GPU's graph, if it has one for this form of request."""
+        tokens, kind = request.tokens, type(request.scores)
+        if self.plan is None or want is not None or not (tokens is None or type(tokens) is Text):
+            return None
+        if request.mask is not None or request.state is not None or request.forced is not None:
+            return None
+        if kind not in self._replays:
+            if not (found := new_replay(self.backend, (self.plan,), request.framework.name)):
+                return None
+            self._replays[kind] = found
+        if tokens is not None and request.generated != request.position:
+            return None
+        key = request.seed, request.stream, request.position
+        return self._replays[kind].draw(request.scores, *key, tokens)
+
+    def _checked(self, request: Request, want: Want | None) -> Outcome:
+        """Any request: its arguments are checked and broadcast, and its hooks are called."""
+        outcome = self.chain.run(self.backend, request, want or _TOKEN_ONLY)
         if request.framework.name == "numpy":
             outcome.token, outcome.status = outcome.token[()], outcome.status[()]
         return outcome
 
-    def model_logprob(self, scores: Array, tokens: Array) -> Array:
-        """The tokens' float32 log-probabilities under the plain softmax of the scores."""
-        request = new_request(scores, 0, given=tokens)
-        surprise = PLAIN.run(self.host_backend, request, Want(surprise=True)).surprise
-        return request.framework.from_numpy(np.asarray(surprise * -np.log(2), np.float32), scores)
+    def for_request(self, is_bound: bool) -> "Engine":
+        """The engine for one request, in which each hook that keeps state is a fresh copy.
 
-    @property
-    def host_backend(self) -> str:
-        return "reference" if self.backend == "reference" else "cpu"
-
-    def for_request(self, has_grammar: bool) -> "Engine":
-        """The engine for one request, in which each hook that keeps state is a fresh copy."""
-        engine, stages = self, self.chain.stages
+        Args:
+            is_bound: a grammar or a user's control restricts it, so an empty row is an error.
+        """
+        engine, stages = self, self.chain.links
         fresh = [s.for_request() if hasattr(s, "for_request") else s for s in stages]
         if any(new is not old for new, old in zip(fresh, stages, strict=True)):
             engine = self.with_parts(chain=Chain(fresh, self.chain.vocab_size))
-        return engine.with_parts(watch=self.watch.under_a_grammar()) if has_grammar else engine
+        return engine.with_parts(watch=self.watch.under_a_grammar()) if is_bound else engine
+
+    def on_host(self) -> "Engine":
+        return self if self.backend in HOSTS else self.with_parts(backend="cpu")
 
     def with_parts(
         self, chain: Chain | None = None, backend: str | None = None, watch: Watch | None = None
@@ -125,13 +131,18 @@ class Engine:
 
 
 def new_request(scores: Array, *inputs: Any, **others: Any) -> Request:
-    framework = framework_of(scores)
-    check_shape(scores.shape)
-    return Request(scores, framework, *inputs, **others)
+    return Request(scores, checked_framework(scores), *inputs, **others)
+
+
+def plain_logprob(scores: Array, tokens: Array, backend: str = "cpu") -> Array:
+    """The tokens' float32 log-probabilities under the plain softmax of the scores."""
+    request = new_request(scores, 0, given=tokens)
+    surprise = PLAIN.run(host_of(backend), request, Want(surprise=True)).surprise
+    return request.framework.from_numpy(np.asarray(surprise * -np.log(2), np.float32), scores)
 
 
 def _on_host(values: object) -> object:
-    if type(values) is Text:
-        return values.history()
+    if is_texts(values):
+        return [text.history() for text in values]
     framework = find_framework(values)
     return framework.to_numpy(values) if framework else values

@@ -11,8 +11,9 @@ from tokensampler.arrays import Array
 from tokensampler.backends import HOSTS
 from tokensampler.backends.request import Request
 from tokensampler.engine.chain import Chain
-from tokensampler.engine.engine import Engine
-from tokensampler.engine.text import Text
+from tokensampler.engine.choice import host_of
+from tokensampler.engine.engine import PLAIN, Engine
+from tokensampler.engine.text import Text, is_texts
 from tokensampler.operations import Kind, Op
 from tokensampler.plan import Batch, Outcome, Plan, Status, Step, Want
 from tokensampler.results.explanation import Candidate, Explanation, StageReport
@@ -26,7 +27,7 @@ def explain(
     engine: Engine, request: Request, row: int | None, tokenizer: Tokenizer | None, top: int
 ) -> Explanation:
     """Each stage runs on a back end, so that what is shown is what is drawn from."""
-    number = _row_number(row, math.prod(request.scores.shape[:-1]))
+    number = row_number(row, request)
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
         raise ValueError(f"top must be a whole number, 1 or more, but is {top!r}")
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
@@ -35,14 +36,19 @@ def explain(
         request = dataclasses.replace(request, seed=request.framework.fresh_seed())
     if isinstance(request.tokens, Text):
         request = dataclasses.replace(request, tokens=request.tokens.history().array())
+    elif is_texts(request.tokens):
+        request = dataclasses.replace(request, tokens=[x.history().array() for x in request.tokens])
 
     # A hook may be slow, random or have state, so it is called once and its answer is kept.
     chain, inputs = engine.chain, [request.scores]
-    stages = [s if isinstance(s, Stage) else _recorded(s, inputs) for s in chain.stages]
-    drawn = Chain(stages, chain.vocab_size).run(engine.host_backend, request, Want())
+    stages = [s if isinstance(s, Stage) else _recorded(s, inputs) for s in chain.links]
+    drawn = Chain(stages, chain.vocab_size).run(host_of(engine.backend), request, Want())
 
-    names = ["scores", *["mask"] * (request.mask is not None), *map(_name, chain.stages)]
+    names = ["scores", *["mask"] * (request.mask is not None), *map(_name, chain.links)]
     outcomes = _each_outcome(engine, request, inputs, number)
+    if request.forced is not None and request.forced.item(number) >= 0:  # no stage has run
+        forced = PLAIN.run(host_of(engine.backend), request, _EVERYTHING)
+        names, outcomes = ["scores", "forced"], iter([next(outcomes), forced.row(number)])
     reports: list[StageReport] = []
     for name, outcome in zip(names, outcomes, strict=True):
         final = _probabilities(outcome)
@@ -66,7 +72,7 @@ def _each_outcome(
     engine: Engine, request: Request, inputs: list[Array], number: int
 ) -> Iterator[Outcome]:
     """One row as it comes, and after the mask and each stage. A stage starts from the last's."""
-    run_batch = HOSTS[engine.host_backend].run_batch
+    run_batch = HOSTS[host_of(engine.backend)].run_batch
 
     def run(steps: list[Step], batch: Batch) -> Outcome:
         plan = Plan(steps)
@@ -94,7 +100,8 @@ def _each_outcome(
             yield outcome
 
 
-def _row_number(row: int | None, count: int) -> int:
+def row_number(row: int | None, request: Request) -> int:
+    count = math.prod(request.scores.shape[:-1])
     if row is None and count == 1:
         row = 0
     if isinstance(row, bool) or not isinstance(row, int | np.integer) or not 0 <= row < count:

@@ -1,14 +1,15 @@
 """What a sampler does about rows with NaN, +inf or nothing to draw."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tokensampler.arrays import Array, framework_of, to_numpy
 from tokensampler.arrays.backlog import Backlog, GpuFramework
 from tokensampler.caller import warn
+from tokensampler.engine.text import LazyIds
 from tokensampler.plan import Outcome, Status
 
 POLICIES = ("warn", "raise", "ignore")
@@ -55,31 +56,37 @@ class Watch:
         watch.fatal |= Status.EMPTY.value
         return watch
 
-    def see(self, status: Any) -> None:
+    def see(self, status: Array) -> None:
         """Applies it to a status on the host."""
-        _see(status, self.fatal, (self,))
+        if np.count_nonzero(status):
+            if error := self.error_for(status):
+                raise error
+            warn_of(status, (self,))
+
+    def error_for(self, status: Array) -> InvalidScoresError | None:
+        """What to raise for a status on the host, if anything."""
+        if not len(rows := np.flatnonzero(faults := status & self.fatal)):
+            return None
+        problem = _describe(faults).replace(_GIVES_0, "")
+        if self.fatal != _ALL:
+            problem += ": the scores, the stages or the mask forbid all that the grammar allows"
+        return failure(problem, rows.tolist())
+
+    def error_in(self, row: int, status: int) -> InvalidScoresError | None:
+        """The same for one row of a batch."""
+        if not status & self.fatal:
+            return None
+        return self.error_for(np.pad(np.array([status], np.uint8), (row, 0)))
 
     def attend(self, outcome: Outcome) -> None:
         """Applies it to an outcome, which may be lazy. Only raising waits for the GPU."""
-        _attend(outcome, self.fatal, (self,))
-
-    def follow(self, outcome: Outcome, watches: Sequence["Watch"] = ()) -> None:
-        """The same for a lazy outcome that is known not to be traced.
-
-        With `watches`, which has one for each row, this one keeps the status for them all.
-        """
         status = outcome.status
-        if self.fatal:
-            self.see(to_numpy(status))
-        elif self._warning_left:
-            backlog = self._backlogs.get(type(status))
-            if backlog is None:
-                backlog = self._backlogs[type(status)] = _gpu_framework(status).backlog()
-            outcome.token, faults = backlog.exchange(
-                outcome.token, status, watches, outcome.receipt
-            )
-            for earlier, owners in faults:
-                _warn_of(earlier, owners or (self,), "in an earlier call, ")
+        if isinstance(status, np.ndarray | np.generic):
+            self.see(status)
+        elif self.fatal:
+            self.see(to_numpy(to_be_read(status).array))
+        else:
+            warn_later(outcome, (self,))
 
     def _warn(self, problem: str) -> None:
         try:
@@ -90,41 +97,72 @@ class Watch:
         warn(f"{problem}. {advice}", InvalidScoresWarning)
 
 
-def attend_rows(watches: Sequence[Watch], outcome: Outcome, maybe_traced: bool = True) -> None:
-    """Applies each row's own policy."""
-    if isinstance(outcome.status, np.ndarray) and not any(outcome.status.tolist()):
-        return
-    fatal = [watch.fatal for watch in watches]
-    _attend(outcome, np.array(fatal, np.uint8) if any(fatal) else 0, watches, maybe_traced)
+class Verdict(NamedTuple):
+    """Whether a row of a step has failed, which only its lazy status can tell.
+
+    Attributes:
+        place, row: its index in `statuses`, and in the step.
+        errors: those of the step, by row.
+    """
+
+    statuses: LazyIds
+    place: int
+    row: int
+    watch: Watch
+    errors: dict[int, Exception]
+
+    def error(self) -> InvalidScoresError | None:
+        return self.watch.error_in(self.row, self.statuses.item(self.place))
+
+
+def as_one(errors: Mapping[int, Exception]) -> Exception:
+    """The first row's error. If it is for bad scores, it names all the rows that had such."""
+    first = errors[min(errors)]
+    rows = sorted(row for row, error in errors.items() if isinstance(error, InvalidScoresError))
+    if isinstance(first, InvalidScoresError) and len(rows) > 1:
+        first.args, first.rows = (f"{first} ({len(rows) - 1} more rows are invalid)",), tuple(rows)
+    return first
 
 
 def _gpu_framework(status: Array) -> GpuFramework:
     return cast(GpuFramework, framework_of(status))
 
 
-def _attend(
-    outcome: Outcome, fatal: Any, watches: Sequence[Watch], maybe_traced: bool = True
-) -> None:
-    status = outcome.status
-    if isinstance(status, np.ndarray | np.generic):
-        _see(status, fatal, watches)
-    elif isinstance(fatal, np.ndarray) or fatal:
-        if not _gpu_framework(status).has_values(status):
-            raise ValueError(
-                'on_invalid="raise" reads each status back, which cannot be done under mx.compile '
-                'or mx.vmap, or in a CUDA graph: use "ignore" there, and return draw(...).status'
-            )
-        _see(to_numpy(status), fatal, watches)
+def to_be_read(status: Array) -> LazyIds:
+    if not _gpu_framework(status).has_values(status):
+        raise ValueError(
+            'on_invalid="raise" reads each status back, which cannot be done under mx.compile '
+            'or mx.vmap, or in a CUDA graph: use "ignore" there, and return draw(...).status'
+        )
+    return LazyIds(status)
+
+
+def warn_later(outcome: Outcome, watches: Sequence[Watch]) -> None:
+    """Keep a lazy status until it can be read without a wait, and warn of those that now can.
+
+    There is a watch for each row, or one for all. The first that may still warn keeps the status.
+    """
+    for keeper in watches:
+        if keeper._warning_left:
+            break
     else:
-        keeper = next((watch for watch in watches if watch._warning_left), None)
-        if keeper and not (maybe_traced and _gpu_framework(status).is_traced(status)):
-            keeper.follow(outcome, watches if len(watches) > 1 else ())
+        return
+    status = outcome.status
+    if outcome.receipt is None and _gpu_framework(status).is_traced(status):
+        return  # only a replayed graph has a receipt, and that is never traced
+    backlog = keeper._backlogs.get(type(status))
+    if backlog is None:
+        backlog = keeper._backlogs[type(status)] = _gpu_framework(status).backlog()
+    outcome.token, faults = backlog.exchange(outcome.token, status, watches, outcome.receipt)
+    for earlier, owners in faults:
+        warn_of(earlier, owners, "in an earlier call, ")
 
 
-def _warn_of(status: Any, watches: Sequence[Watch], when: str = "") -> None:
-    """There is a watch for each row, or one for all."""
+def warn_of(status: Array, watches: Sequence[Watch], when: str = "") -> None:
+    """The same for a status on the host. A row that fails is reported as an error instead."""
     for watch in dict.fromkeys(watches):
         own = status if len(watches) == 1 else status * [other is watch for other in watches]
+        own = own * (own & watch.fatal == 0)
         if watch._warning_left and np.count_nonzero(own):
             watch._warn(when + _describe(own))
 
@@ -135,19 +173,7 @@ def failure(message: str, rows: Sequence[int]) -> InvalidScoresError:
     return error
 
 
-def _see(status: Any, fatal: Any, watches: Sequence[Watch]) -> None:
-    """Raises if a status on the host has any of the fatal flags, and otherwise may warn."""
-    if not np.count_nonzero(status):
-        return
-    if len(rows := np.flatnonzero(faults := status & fatal)):
-        problem = _describe(faults).replace(_GIVES_0, "")
-        if np.broadcast_to(fatal, np.shape(status)).item(rows[0]) != _ALL:
-            problem += ": the scores, the stages or the mask forbid all that the grammar allows"
-        raise failure(problem, rows.tolist())
-    _warn_of(status, watches)
-
-
-def _describe(status: Any) -> str:
+def _describe(status: Array) -> str:
     first = tuple(np.argwhere(status)[0].tolist())
     faults = "; and ".join(text for flag, text in _FAULTS.items() if status[first] & flag)
     row = f"row {', '.join(map(str, first))} of the scores has" if first else "the scores have"

@@ -1,26 +1,27 @@
-"""The bitmask of each request of a step: the caller's, its grammar's, or both."""
+"""The bitmasks that a caller gives for the requests of a step."""
 
 from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, adopted, framework_of
 from tokensampler.backends.request import bitmask, refuse_flags, table
 from tokensampler.engine.choice import stays_on_cpu
-from tokensampler.engine.invalid import failure
-from tokensampler.typing import Matcher
 
 
-def masks_for_rows(mask: Array, rows: int, for_cuda: bool = False) -> Sequence[Array]:
-    """None, or a one-dimensional bitmask, for each row."""
+def masks_for_rows(mask: Array, rows: int, size: int, for_cuda: bool) -> Sequence[Array]:
+    """None, or a one-dimensional bitmask over `size` ids, for each row."""
     if mask is None:
         return [None] * rows
     if isinstance(mask, int):
         raise TypeError("mask must be an int32 array, or a list of them, but holds Python integers")
     if isinstance(mask, list | tuple):
-        masks = [None if own is None else masks_for_rows(own, 1, for_cuda)[0] for own in mask]
+        masks = [own if own is None else masks_for_rows(own, 1, size, for_cuda)[0] for own in mask]
     else:
         mask = adopted(mask)
         if stays_on_cpu("cuda" if for_cuda else "auto", framework_of(mask, "mask")):
-            mask = bitmask(mask)
+            mask = _plain(bitmask(mask), size)
         if len(mask.shape) not in (1, 2):
             raise ValueError(f"mask must be [words] or [rows, words], but is {tuple(mask.shape)}")
         masks = list(mask) if len(mask.shape) == 2 else [mask]
@@ -30,14 +31,13 @@ def masks_for_rows(mask: Array, rows: int, for_cuda: bool = False) -> Sequence[A
     return masks
 
 
-def under_grammar(matcher: Matcher, mask: Array, size: int, row: int) -> Array:
-    """A bitmask of what the grammar and the mask both allow, or None for all."""
-    try:
-        allowed = matcher.mask()
-    except ValueError as error:
-        raise failure(f"the grammar leaves no token to draw: {error}", [row]) from error
-    if allowed is None or mask is None:
-        return mask if allowed is None else allowed
-    words = table("mask", bitmask(mask), (1,), 1)[0]
-    refuse_flags(words, size)
-    return words[: len(allowed)] & allowed[: len(words)]
+def on_host(mask: Array, size: int) -> NDArray[np.int32] | None:
+    """One row's bitmask [words], in a form that the native core takes as it is."""
+    return None if mask is None else _plain(table("mask", bitmask(mask), (1,), 1)[0], size)
+
+
+def _plain(words: NDArray[np.int32], size: int) -> NDArray[np.int32]:
+    if words.shape[-1] == size:  # the native core leaves a word for each token to Python
+        refuse_flags(words, size)
+        words = words[..., : -(-size // 32)]
+    return words if words.flags.c_contiguous and words.flags.aligned else words.copy()

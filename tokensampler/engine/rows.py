@@ -1,107 +1,207 @@
-"""One draw for each of several requests, which may differ in everything."""
+"""One draw for each of several requests, which may differ in everything.
 
+Rows are drawn together wherever they can be: those of a GPU in one set of dispatches, and those of
+the CPU in one native call. A row with hooks, for the reference or with a forced token goes alone.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokensampler import _core
-from tokensampler.arrays import Array, Framework, to_numpy
+from tokensampler.arrays import Array, Framework, snapshot, to_numpy
 from tokensampler.backends import GPUS
 from tokensampler.backends.request import Request
+from tokensampler.engine import masks
+from tokensampler.engine.chain import history_for
 from tokensampler.engine.choice import choice, shared_replay, stays_on_cpu
 from tokensampler.engine.engine import Engine
-from tokensampler.engine.invalid import attend_rows
 from tokensampler.engine.text import Text
-from tokensampler.plan import Outcome, Want
+from tokensampler.plan import Outcome, Plan, Want
+
+_TOKEN_ONLY = Want()
+_LOGPROB = Want(mass=True, logprob=True)  # all that a GPU can report without a wait
+_NO_STEPS = Plan([])
 
 
-class Row(NamedTuple):
-    engine: Engine
-    seed: int
-    stream: int
-    position: int
-    text: Text | None  # None if the chain does not read it
-    mask: Array
-    state: float | None
+class Part(NamedTuple):
+    """Some of the rows, and their outcome."""
+
+    rows: list[int]
+    outcome: Outcome
 
 
-def run_rows(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome:
-    """Tokens and statuses [rows], which are lazy if a GPU drew them, and states on the host."""
-    backends = {row.engine.backend for row in rows}
-    if all(stays_on_cpu(name, framework) for name in backends):
-        outcome = _on_cpu(rows, scores, framework)
-    elif len(backends) == 1 and all(row.engine.plan for row in rows):
-        if replayed := _replayed(rows, scores, framework):
-            return replayed
-        outcome = _together(rows, scores, framework)
-    else:
-        outcome = _one_by_one(rows, scores, framework)
-    attend_rows([row.engine.watch for row in rows], outcome)
-    return outcome
+class Rows:
+    """The draws of a step. A request is None for a row that has failed already.
+
+    Attributes:
+        lazy: what GPUs drew.
+        errors: what a row that went alone raised, by its index.
+    """
+
+    def __init__(
+        self,
+        engines: Sequence[Engine],
+        requests: Sequence[Request | None],
+        scores: Array,
+        framework: Framework,
+        want: Want | None,
+    ) -> None:
+        self._engines, self._scores, self._framework, self._want = engines, scores, framework, want
+        self._requests = {i: request for i, request in enumerate(requests) if request}
+        self.lazy: list[Part] = []
+        self.errors: dict[int, Exception] = {}
+        self._for_the_best: dict[int, Request] = {}
+
+        together = [i for i, x in self._requests.items() if engines[i].plan and x.forced is None]
+        alone = self._requests.keys() - together if len(together) < len(self._requests) else ()
+        on_cpu = self._left_by_gpus(together)
+        if on_cpu:
+            self.host = self._natively({i: self._requests[i] for i in on_cpu})
+        for row in sorted(alone):
+            try:
+                self._alone(row)
+            except Exception as error:
+                self.errors[row] = error
+        for part in [part for part in self.lazy if isinstance(part.outcome.token, np.ndarray)]:
+            self._move_to_host(part)
+
+    @functools.cached_property
+    def host(self) -> Outcome:
+        """[rows]: what was drawn on the host. Each other row has token 0 and no probability."""
+        outcome = Outcome.blank(_NO_STEPS, tuple(self._scores.shape), self._want or _TOKEN_ONLY)
+        _clear(outcome, slice(None))
+        return outcome
+
+    def joined(self, name: str) -> Array:
+        """The "token", "status" or "logprob" of all rows in the scores' framework, with no wait."""
+        framework, scores = self._framework, self._scores
+        parts = [getattr(outcome, name) for _, outcome in self.lazy]
+        if len(parts) == 1 and len(parts[0]) == len(self._engines):
+            return parts[0]
+        own = _core.logprobs(self.host, 0)[0] if name == "logprob" else getattr(self.host, name)
+        own = (
+            framework.tokens(own, scores) if name == "token" else framework.from_numpy(own, scores)
+        )
+        if not parts:
+            return own
+        lazy = [row for rows, _ in self.lazy for row in rows]
+        places = np.arange(len(own))
+        places[lazy] = len(own) + np.arange(len(lazy))
+        return framework.join([own, *parts])[framework.from_numpy(places, scores)]
+
+    def state(self) -> Array:
+        """No GPU has a stage with memory."""
+        return self.host.state if "host" in vars(self) else None
+
+    def best(self) -> Outcome:
+        """`host` with the lazy rows drawn again on the CPU, since no kernel ranks the tokens."""
+        if not self._for_the_best:
+            return self.host
+        chosen = np.isin(np.arange(len(self._engines)), list(self._for_the_best))
+        return self.host.with_rows(chosen, self._natively(self._for_the_best))
+
+    def _left_by_gpus(self, rows: list[int]) -> list[int]:
+        """Give each GPU those of its rows that it can draw. The others are for the CPU."""
+        names = {self._engines[i].backend for i in rows}
+        if self._want is None or not self._want.weights:
+            for name in sorted(x for x in names if not stays_on_cpu(x, self._framework)):
+                own = [i for i in rows if self._engines[i].backend == name]
+                if not self._on_gpu(own):
+                    own = [i for i in own if self._gpu_for([i], self._joined([i])) in GPUS]
+                    own = own if own and self._on_gpu(own) else []
+                rows = sorted(set(rows).difference(own))
+        return rows
+
+    def _on_gpu(self, rows: list[int]) -> bool:
+        scores, requests = self._scores, [self._requests[i] for i in rows]
+        if len(rows) < len(self._engines):
+            scores = scores[self._framework.from_numpy(np.array(rows), scores)]
+        outcome = None if self._want else self._replayed(rows, scores)
+        if outcome is None:
+            request, plans = self._joined(rows), self._plans(rows)
+            if (name := self._gpu_for(rows, request)) not in GPUS:
+                return False
+            request.scores, histories = scores, list(map(history_for, plans, requests))
+            request.tokens = histories if any(ids is not None for ids in histories) else None
+            outcome = GPUS[name].run_rows(plans, request, _LOGPROB if self._want else _TOKEN_ONLY)
+            if self._want and self._want.top:
+                self._scores = snapshot(self._scores)
+                for row, own, ids in zip(rows, requests, histories, strict=True):
+                    mask = snapshot(own.mask)  # a control refills its mask at the next step
+                    self._for_the_best[row] = dataclasses.replace(own, tokens=ids, mask=mask)
+        self.lazy.append(Part(rows, outcome))
+        return True
+
+    def _replayed(self, rows: list[int], scores: Array) -> Outcome | None:
+        engine, requests = self._engines[rows[0]], [self._requests[i] for i in rows]
+        if len(rows) == 1:
+            return engine.replayed(dataclasses.replace(requests[0], scores=scores))
+        if any([x.tokens is not None or x.mask is not None for x in requests]):
+            return None
+        replay = shared_replay(engine.backend, self._plans(rows), self._framework.name)
+        keys = zip(*[(x.seed, x.stream, x.position) for x in requests], strict=True)
+        return replay.draw_rows(scores, *keys) if replay else None
+
+    def _plans(self, rows: list[int]) -> tuple[Plan, ...]:
+        return tuple([self._engines[i].chain.plans[0] for i in rows])
+
+    def _joined(self, rows: list[int]) -> Request:
+        """One request as `Gpu.run_rows` takes it, but for its scores and histories."""
+        inputs = [self._requests[i] for i in rows]
+        columns = zip(
+            *[(x.seed, x.stream, x.position, x.generated, x.mask) for x in inputs], strict=True
+        )
+        seeds, streams, positions, generated, own = map(list, columns)
+        mask = own if any(mask is not None for mask in own) else None
+        return Request(
+            self._scores, self._framework, seeds, streams, positions, None, mask, None, generated
+        )
+
+    def _gpu_for(self, rows: list[int], request: Request) -> str:
+        want = _LOGPROB if self._want else _TOKEN_ONLY
+        return choice(self._engines[rows[0]].backend, self._plans(rows), request, want).name
+
+    def _natively(self, requests: dict[int, Request]) -> Outcome:
+        """[rows] from one native call, which leaves out the rows that have no request."""
+        count, size = self._scores.shape
+        columns: list[tuple[object, ...]] = [(None, 0, 0, 0, 0, None, None, None)] * count
+        for i, x in requests.items():
+            tokens, mask = x.tokens, x.mask
+            if tokens is not None:
+                tokens = tokens.history() if type(tokens) is Text else to_numpy(tokens)
+            if mask is not None and (type(mask) is not np.ndarray or len(mask) == size):
+                mask = masks.on_host(mask, size)
+            plan = self._engines[i].native
+            columns[i] = plan, x.seed, x.stream, x.position, x.generated, tokens, mask, x.state
+        plans, *inputs = zip(*columns, strict=True)
+        outcome = _core.run(plans, self._framework.read(self._scores), *inputs, self._want, None)
+        assert outcome, "the inputs of generations always fit"
+        if len(requests) < count:
+            _clear(outcome, [i for i in range(count) if i not in requests])
+        return outcome
+
+    def _alone(self, row: int) -> None:
+        request = dataclasses.replace(self._requests[row], scores=self._scores[row : row + 1])
+        engine, want = self._engines[row], self._want
+        if want and not want.logprob:  # ranking the tokens later would call the hooks again
+            engine = engine.on_host()
+        self.lazy.append(Part([row], engine.outcome(request, want)))
+
+    def _move_to_host(self, part: Part) -> None:
+        self.lazy = [other for other in self.lazy if other is not part]
+        if part.outcome.state is not None and self.host.state is None:
+            self.host.state = np.full(len(self._engines), np.nan)
+        for name, values in vars(part.outcome).items():
+            if values is not None and getattr(self.host, name) is not None:
+                getattr(self.host, name)[part.rows] = values
 
 
-def _alone(row: Row, scores: Array, framework: Framework) -> Outcome:
-    engine, seed, stream, position, text, mask, state = row
-    request = Request(scores, framework, seed, stream, position, text, mask, state, position)
-    return engine.outcome(request, Want())
-
-
-def _on_cpu(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome:
-    """One native call. Rows with hooks or for the reference are left out of it, and then added."""
-    engines, seeds, streams, positions, texts, masks, states = zip(*rows, strict=True)
-    plans, host = [engine.native for engine in engines], framework.read(scores)
-    histories = [text and text.history() for text in texts]
-    outcome = _core.run(
-        plans, host, True, seeds, streams, positions, None, histories, masks, states, None, None
-    )
-    if outcome is None:  # a mask needs a closer look
-        return _one_by_one(rows, scores, framework)
-    for i in [i for i, plan in enumerate(plans) if plan is None]:
-        own = _alone(rows[i], scores[i : i + 1], framework)
-        outcome.token[i], outcome.status[i] = own.token[0], own.status[0]
-        outcome.state = np.empty(len(rows)) if outcome.state is None else outcome.state
-        outcome.state[i] = _state_of(own)
-    return outcome
-
-
-def _replayed(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome | None:
-    engines, seeds, streams, positions, texts, masks, _ = zip(*rows, strict=True)
-    if any(texts) or any([mask is not None for mask in masks]):
-        return None
-    replay = shared_replay(engines[0].backend, tuple([x.plan for x in engines]), framework.name)
-    outcome = replay.draw_rows(scores, seeds, streams, positions) if replay else None
-    if outcome:
-        attend_rows([engine.watch for engine in engines], outcome, maybe_traced=False)
-    return outcome
-
-
-def _together(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome:
-    engines, seeds, streams, positions, texts, masks, _ = map(list, zip(*rows, strict=True))
-    plans = [engine.plan for engine in engines]
-    request = Request(scores, framework, seeds, streams, positions, generated=positions)
-    request.mask = masks if any(mask is not None for mask in masks) else None
-    name = choice(engines[0].backend, plans, request, Want()).name
-    if name not in GPUS:
-        on_host = [
-            row._replace(mask=None if row.mask is None else to_numpy(row.mask)) for row in rows
-        ]
-        return _on_cpu(on_host, scores, framework)
-    if any(texts):
-        request.tokens = [text and text.on_device(framework, scores) for text in texts]
-    return GPUS[name].run_rows(plans, request, Want())
-
-
-def _one_by_one(rows: Sequence[Row], scores: Array, framework: Framework) -> Outcome:
-    outcomes = [_alone(row, scores[i : i + 1], framework) for i, row in enumerate(rows)]
-    states: NDArray[np.float64] = np.array([_state_of(outcome) for outcome in outcomes])
-    tokens, statuses = [x.token for x in outcomes], [x.status for x in outcomes]
-    if any(isinstance(token, np.ndarray) for token in tokens):  # the GPU has been waited for
-        token, status = (np.concatenate([to_numpy(x) for x in xs]) for xs in (tokens, statuses))
-        return Outcome(token.astype(np.int64), status, states)
-    return Outcome(framework.join(tokens), framework.join(statuses), states)
-
-
-def _state_of(outcome: Outcome) -> float:
-    return np.nan if outcome.state is None else float(outcome.state.item())
+def _clear(outcome: Outcome, rows: slice | list[int]) -> None:
+    """Fill in rows that the host has not drawn."""
+    for name, values in vars(outcome).items():
+        if values is not None:
+            values[rows] = {"mass": 1, "top_ids": -1, "state": np.nan}.get(name, 0)

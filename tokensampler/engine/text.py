@@ -1,13 +1,13 @@
 """The token ids of one request, of which the newest may not have been computed yet."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core
-from tokensampler.arrays import Array, Framework, to_numpy
+from tokensampler.arrays import Array, Framework, snapshot, to_numpy
 
 # Older ones are read, which by then waits for nothing. Each holds a buffer on its device.
 _MOST_PENDING = 128
@@ -19,7 +19,7 @@ class LazyIds:
     __slots__ = ("_on_host", "array")
 
     def __init__(self, ids: Array) -> None:
-        self.array = ids.clone() if hasattr(ids, "clone") else copy.copy(ids)
+        self.array = snapshot(ids)
         self._on_host: NDArray[Any] | None = None
 
     def alone(self, place: int) -> Array:
@@ -62,6 +62,23 @@ class Text:
             self._read(len(self.pending))
         return self.known
 
+    def recent(self, count: int) -> NDArray[np.int64]:
+        """The last ids on the host, which waits for the lazy ones."""
+        known = self.history()
+        return known.array(max(len(known) - count, 0))
+
+    def read_behind(self, framework: Framework, scores: Array) -> None:
+        """Read the lazy ids, while their GPU goes on to these scores.
+
+        It works in the order of its queue, so the ids go first. Reading them then waits for the
+        last step alone, and not for the forward pass of the one that is being built.
+        """
+        if self.pending:
+            if framework.is_lazy(scores):
+                framework.queue([x.array for x, _ in self.pending if type(x.array) is type(scores)])
+                framework.queue([scores])
+            self._read(len(self.pending))
+
     def on_device(self, framework: Framework, like: Array) -> Array:
         """All the ids beside `like`, with nothing evaluated. Only the new ones are copied there."""
         parts = [self._on_device] if type(self._on_device) is type(like) else []
@@ -76,3 +93,8 @@ class Text:
     def _read(self, count: int) -> None:
         self.known.extend([ids.item(place) for ids, place in self.pending[:count]])
         del self.pending[:count]
+
+
+def is_texts(tokens: object) -> TypeGuard[list[Text]]:
+    """Whether a request's history is a `Text` for each row."""
+    return type(tokens) is list and bool(tokens) and type(tokens[0]) is Text

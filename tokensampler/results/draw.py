@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Generic
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,44 @@ class Draw(Generic[ArrayT]):
             setattr(self, field.name, saved[1].get(field.name))
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class BatchDraw(Draw[ArrayT]):
+    """What `draw_batch` gives: the fields of a `Draw`, with a row for each generation.
+
+    A GPU's `errors`, `top_tokens`, `top_logprobs` and `model_logprob` are worked out when they are
+    first read, which waits for that step. `state` is NaN for a row whose chain has no memory.
+
+    Attributes:
+        errors: the exception of each row that failed, by its index. Its generation has not moved,
+            and its token is 0.
+    """
+
+    errors: dict[int, Exception] = dataclasses.field(default_factory=dict)
+    _later: dict[str, Callable[[], object]] = dataclasses.field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    def _defer(self, name: str, work_out: Callable[[], object]) -> None:
+        delattr(self, name)
+        self._later[name] = work_out
+
+    if not TYPE_CHECKING:  # a type checker would take any name for a field
+
+        def __getattr__(self, name: str) -> object:
+            if name == "_later" or name not in self._later:
+                raise AttributeError(f"a BatchDraw has no attribute {name!r}")
+            setattr(self, name, value := self._later[name]())
+            del self._later[name]
+            return value
+
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        names = [field.name for field in dataclasses.fields(self) if field.init]
+        return None, {name: getattr(self, name) for name in names} | {"_later": {}}
+
+
+_Drawn = TypeVar("_Drawn", bound=Draw[Any])
+
+
 def want_for(logprobs: int | None, probs: bool, scores: ArrayT) -> Want | None:
     if logprobs is None:
         if not probs:
@@ -66,7 +105,11 @@ def _want(top: int, weights: bool) -> Want:
 
 
 def make_draw(outcome: Outcome, scores: ArrayT, logprobs: int | None) -> Draw[ArrayT]:
-    draw = Draw(outcome.token, outcome.status, outcome.state)
+    return filled(Draw(outcome.token, outcome.status, outcome.state), outcome, scores, logprobs)
+
+
+def filled(draw: _Drawn, outcome: Outcome, scores: ArrayT, logprobs: int | None) -> _Drawn:
+    """The draw with the outcome's reports, and its arrays in the scores' framework."""
     if logprobs is not None:
         if outcome.mass is None:  # a GPU has the log-probability, and no best tokens are wanted
             shape = *outcome.logprob.shape, 0

@@ -3,23 +3,26 @@
 The forward pass keeps nothing of the scores' size. Each position is run again here.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.engine.chain import Chain
+from tokensampler.engine.controlled import Share
 from tokensampler.plan import Outcome, Plan, Status, Want
-from tokensampler.scoring.replay import Replay
+from tokensampler.scoring.rollouts import Rollouts
 from tokensampler.stages import AdaptiveP, DynamicTemperature, PresencePenalty, RepetitionPenalty
 from tokensampler.stages.base import Stage
+from tokensampler.typing import Hook
 
 Floats = NDArray[np.float32]
 _DISTRIBUTION = Want(mass=True, weights=True, scores=True)
 
 
-def refuse_what_has_none(chain: Chain) -> None:
-    for stage in chain.stages:
+def refuse_what_has_none(rollouts: Rollouts) -> None:
+    for stage in (stage for engine in rollouts.engines for stage in engine.chain.links):
         if isinstance(stage, DynamicTemperature | AdaptiveP) or not isinstance(stage, Stage):
             raise ValueError(
                 f"score cannot differentiate {stage!r}: leave it out of the sampler, or pass "
@@ -28,7 +31,7 @@ def refuse_what_has_none(chain: Chain) -> None:
 
 
 def by_position(
-    replay: Replay, finite: NDArray[np.bool_], of_results: Sequence[Floats]
+    rollouts: Rollouts, finite: NDArray[np.bool_], of_results: Sequence[Floats]
 ) -> Iterator[Floats]:
     """[sequences, V] for each position, given the gradients of logprob, model_logprob and entropy.
 
@@ -37,18 +40,20 @@ def by_position(
     """
     incoming = np.where(finite, np.reshape(of_results, finite.shape), 0)
     if incoming[::2].any():
-        refuse_what_has_none(replay.engine.chain)
-    for t in range(finite.shape[2]):
-        total = np.zeros((finite.shape[1], replay.scores.shape[-1]), np.float32)
-        tokens, (sampled, plain, entropy) = replay.tokens_at(t), incoming[:, :, t]
-        if sampled.any() or entropy.any():
-            outcome = replay.at(t, _DISTRIBUTION)
-            final = _of_log_softmax(outcome, tokens, sampled)
-            if entropy.any():
-                final += _of_entropy(outcome, entropy)
-            total += _through_penalties(replay, t, final)
+        refuse_what_has_none(rollouts)
+    for t, shares in rollouts.positions():
+        total = np.zeros((finite.shape[1], rollouts.scores.shape[-1]), np.float32)
+        tokens, plain = rollouts.tokens_at(t), incoming[1, :, t]
+        for share in shares:
+            sampled, entropy = incoming[::2, :, t] * share.rows
+            if sampled.any() or entropy.any():
+                outcome = share.engine.outcome(share.request, _DISTRIBUTION)
+                final = _of_log_softmax(outcome, tokens, sampled)
+                if entropy.any():
+                    final += _of_entropy(outcome, entropy)
+                total += _through_penalties(share, final)
         if plain.any():
-            total += _of_log_softmax(replay.plain(t, _DISTRIBUTION), tokens, plain)
+            total += _of_log_softmax(rollouts.plain(t, _DISTRIBUTION), tokens, plain)
         yield total
 
 
@@ -77,16 +82,20 @@ def _of_entropy(outcome: Outcome, incoming: Floats) -> Floats:
     return gradient
 
 
-def _through_penalties(replay: Replay, t: int, gradient: Floats) -> Floats:
+def _through_penalties(share: Share, gradient: Floats) -> Floats:
     """Every other edit adds a constant or masks, so only the repetition penalty has a slope."""
-    chain = replay.engine.chain
-    for place, stage in reversed(list(enumerate(chain.stages))):
+    chain = share.engine.chain
+
+    def after(stages: Sequence[Stage | Hook], want: Want, **others: Floats) -> Outcome:
+        engine = share.engine.with_parts(chain=Chain(stages, chain.vocab_size))
+        return engine.outcome(dataclasses.replace(share.request, **others), want)
+
+    for place, stage in reversed(list(enumerate(chain.links))):
         if not isinstance(stage, RepetitionPenalty):
             continue
-        before = replay.at(t, _DISTRIBUTION, Chain(chain.stages[:place], chain.vocab_size))
+        before = after(chain.links[:place], _DISTRIBUTION)
         marker = PresencePenalty(1, stage.window, penalize_prompt=stage.penalize_prompt)
-        zeros = np.zeros_like(gradient)
-        seen = replay.at(t, Want(scores=True), Chain([marker], None), host=zeros).scores < 0
+        seen = after([marker], Want(scores=True), host=np.zeros_like(gradient)).scores < 0
         penalty = Plan([stage._step()]).settings[..., 0, 0].reshape(-1, 1).astype(np.float32)
         if stage.normalized:  # score' = zero + (score - zero) * penalty, with zero the logsumexp
             through_zero = (gradient * seen).sum(axis=1, keepdims=True) * (1 - penalty)

@@ -29,7 +29,7 @@ def native_plan(plan: Plan) -> _core.Plan:
 def run(plan: Plan, batch: Batch, want: Want) -> Outcome:
     seed, stream, position = batch.keys.T
     outcome = _core.run(
-        *(native_plan(plan), batch.scores, True, seed, stream, position, batch.generated),
+        *(native_plan(plan), batch.scores, seed, stream, position, batch.generated),
         *(batch.history, batch.mask, batch.state, want, None, batch.settings, batch.given),
     )
     if outcome is None:

@@ -124,11 +124,11 @@ bool Arguments::integers(Column<T>& column, nb::handle values, uint64_t largest)
               [&](size_t i, T& value) { return take(integer_of(item(values, i)), value); });
 }
 
-bool Arguments::scores(nb::handle scores, bool uint16_is_bfloat16) {
+bool Arguments::scores(nb::handle scores) {
   PyArrayObject* const array = as_array(scores);
   if (!array) return false;
   const int rank = PyArray_NDIM(array), type = PyArray_TYPE(array);
-  const bool is_bfloat16 = uint16_is_bfloat16 && type == NPY_UINT16;
+  const bool is_bfloat16 = type == NPY_UINT16;
   if (rank == 0 || (type != NPY_FLOAT32 && type != NPY_FLOAT16 && !is_bfloat16)) return false;
   const Format format = is_bfloat16           ? Format::kBfloat16
                         : type == NPY_FLOAT16 ? Format::kFloat16

@@ -19,7 +19,7 @@ class Arguments {
   Arguments(Batch& batch, bool are_tables) : batch_(batch), are_tables_(are_tables) {}
 
   // Each says whether the argument fits. The scores come first, and then the plans.
-  bool scores(nb::handle scores, bool uint16_is_bfloat16);
+  bool scores(nb::handle scores);
   bool plans(nb::handle plans, nb::handle settings);
   bool keys(nb::handle seed, nb::handle stream, nb::handle position, nb::handle generated);
   bool tokens(nb::handle tokens);

@@ -53,6 +53,30 @@ nb::object ends_of(SharedHistory& shared, const std::vector<int32_t>& pattern) {
   return result;
 }
 
+// How many of the first ids agree with the history's from `start` on. It stops at anything that is
+// not a plain list of integers or an int64 array, which Python then checks as ids that changed.
+size_t agreeing(SharedHistory& shared, size_t start, nb::handle ids) {
+  const Loan history(shared);
+  const Tokens& tokens = history->tokens();
+  const auto first = tokens.begin() + std::min(start, tokens.size());
+  if (PyArrayObject* const array = as_array(ids)) {
+    if (PyArray_NDIM(array) != 1 || !PyArray_ISCARRAY_RO(array)) return 0;
+    if (!PyArray_EquivTypenums(PyArray_TYPE(array), NPY_INT64)) return 0;
+    const auto* const items = static_cast<const int64_t*>(PyArray_DATA(array));
+    return std::mismatch(first, tokens.end(), items, items + PyArray_SIZE(array)).first - first;
+  }
+  if (!PyList_CheckExact(ids.ptr()) && !PyTuple_CheckExact(ids.ptr())) return 0;
+  auto next = first;
+  const nb::ft_object_guard unchanging(ids);
+  PyObject** const items = PySequence_Fast_ITEMS(ids.ptr());
+  for (ptrdiff_t size = PySequence_Fast_GET_SIZE(ids.ptr()); next != tokens.end(); ++next) {
+    int overflow;
+    if (next - first == size || !PyLong_CheckExact(items[next - first])) break;
+    if (PyLong_AsLongLongAndOverflow(items[next - first], &overflow) != *next) break;
+  }
+  return next - first;
+}
+
 }  // namespace
 
 void bind_history(nb::module_& module) {
@@ -61,6 +85,7 @@ void bind_history(nb::module_& module) {
       .def("append", &append)
       .def("extend", &extend)
       .def("truncate", &truncate)
+      .def("agreeing", &agreeing, "start"_a, "ids"_a)
       .def("__len__", [](SharedHistory& shared) { return Loan(shared)->tokens().size(); })
       .def("ends_of", &ends_of, "pattern"_a,
            nb::sig("def ends_of(self, pattern: collections.abc.Sequence[int]) "

@@ -31,48 +31,6 @@ void make_plan(Plan* place, const std::vector<StepFields>& steps, std::vector<do
   new (place) Plan(std::move(plan));
 }
 
-// Each row's token and status. Those of a row by itself are NumPy scalars, which cost less.
-class Drawn {
- public:
-  explicit Drawn(Job& job) : job_(job) {
-    const Scores& scores = job.batch.scores;
-    job.outcome.token = &token_, job.outcome.status = &status_;
-    if (scores.rank == 1) return;
-    tokens_ = new_array(scores.rank - 1, scores.shape, job.outcome.token);
-    if (scores.rows() > 1) make_statuses();
-  }
-
-  void run(nb::handle on_fault) {
-    {
-      const nb::gil_scoped_release unlocked;
-      tokensampler::run(job_);
-    }
-    const uint8_t* const status = job_.outcome.status;
-    const bool is_sound =
-        std::all_of(status, status + job_.batch.scores.rows(), std::logical_not());
-    if (!is_sound && !on_fault.is_none()) on_fault(statuses());
-  }
-
-  nb::object tokens() const { return tokens_ ? tokens_ : new_scalar(token_); }
-
-  nb::object statuses() {
-    if (!tokens_) return new_scalar(status_);
-    if (!statuses_)
-      make_statuses(), std::fill_n(job_.outcome.status, job_.batch.scores.rows(), status_);
-    return statuses_;
-  }
-
- private:
-  void make_statuses() {
-    statuses_ = new_array(job_.batch.scores.rank - 1, job_.batch.scores.shape, job_.outcome.status);
-  }
-
-  Job& job_;
-  nb::object tokens_, statuses_;
-  int64_t token_ = 0;
-  uint8_t status_ = 0;
-};
-
 // A plan.Outcome, and the places in it that the kernels fill.
 class Result {
  public:
@@ -119,14 +77,14 @@ class Result {
   Outcome& places_;
 };
 
-nb::object run_call(nb::handle plans, nb::handle scores, bool is_read, nb::handle seed,
-                    nb::handle stream, nb::handle position, nb::handle generated, nb::handle tokens,
-                    nb::handle mask, nb::handle state, nb::handle want, nb::handle on_fault,
-                    nb::handle settings, nb::handle given, const std::optional<Tokens>& drafts) {
+nb::object run_call(nb::handle plans, nb::handle scores, nb::handle seed, nb::handle stream,
+                    nb::handle position, nb::handle generated, nb::handle tokens, nb::handle mask,
+                    nb::handle state, nb::handle want, nb::handle on_fault, nb::handle settings,
+                    nb::handle given, const std::optional<Tokens>& drafts) {
   Job job;
   job.batch.drafts = drafts ? &*drafts : nullptr;
   Arguments read(job.batch, !settings.is_none());
-  if (!(read.scores(scores, is_read) && read.plans(plans, settings) &&
+  if (!(read.scores(scores) && read.plans(plans, settings) &&
         read.keys(seed, stream, position, generated) && read.mask(mask) && read.state(state) &&
         read.given(given) && read.tokens(tokens))) {
     return nb::none();
@@ -134,10 +92,27 @@ nb::object run_call(nb::handle plans, nb::handle scores, bool is_read, nb::handl
   Result result(job.batch.scores, job.outcome);
   if (read.has_memory()) result.add(TS_NAME("state"), job.outcome.state);
   if (!want.is_none()) result.add_wanted(want);
-  Drawn drawn(job);
-  drawn.run(on_fault);
-  result.object.attr(TS_NAME("token")) = drawn.tokens();
-  result.object.attr(TS_NAME("status")) = drawn.statuses();
+
+  // The token and status of a row by itself are NumPy scalars, which cost less than arrays.
+  const bool is_alone = job.batch.scores.rank == 1;
+  int64_t token = 0;
+  uint8_t status = 0;
+  job.outcome.token = &token, job.outcome.status = &status;
+  if (!is_alone) {
+    result.add(TS_NAME("token"), job.outcome.token);
+    result.add(TS_NAME("status"), job.outcome.status);
+  }
+  {
+    const nb::gil_scoped_release unlocked;
+    run(job);
+  }
+  if (is_alone) {
+    result.object.attr(TS_NAME("token")) = new_scalar(token);
+    result.object.attr(TS_NAME("status")) = new_scalar(status);
+  }
+  const uint8_t* const flags = job.outcome.status;
+  const bool is_sound = std::all_of(flags, flags + job.batch.scores.rows(), std::logical_not());
+  if (!is_sound && !on_fault.is_none()) on_fault(result.object.attr(TS_NAME("status")));
   return result.object;
 }
 
@@ -154,27 +129,6 @@ struct Position {
   }
 };
 
-// `run_call` at the next position, for the tokens alone.
-nb::object run_next(Position& position, nb::handle plan, nb::handle scores, bool is_read,
-                    uint64_t seed, nb::handle tokens, nb::handle mask, nb::handle on_fault) {
-  Job job;
-  Arguments read(job.batch, false);
-  if (!(read.scores(scores, is_read) && read.plans(plan, nb::none()) && !read.has_memory() &&
-        read.mask(mask) && read.tokens(tokens))) {
-    return nb::none();
-  }
-  Drawn drawn(job);
-  job.batch.seeds.all = seed, job.batch.number_streams = true;
-  job.batch.positions.all = job.batch.generated.all = position.take();
-  try {
-    drawn.run(on_fault);
-  } catch (...) {
-    position.give_back(job.batch.positions.all);
-    throw;
-  }
-  return drawn.tokens();
-}
-
 }  // namespace
 
 void bind_sampler(nb::module_& module) {
@@ -189,28 +143,24 @@ void bind_sampler(nb::module_& module) {
       .def(nb::init<>())
       .def("take", &Position::take)
       .def("give_back", &Position::give_back)
-      .def("run", &run_next, "plan"_a, "scores"_a.none(), "is_read"_a, "seed"_a, "tokens"_a.none(),
-           "mask"_a.none(), "on_fault"_a,
-           "The tokens of `run` at the next position, or None, with no position used, as there.")
       .def_prop_rw(
           "next", [](const Position& position) { return position.next.load(); },
           [](Position& position, uint64_t next) { position.next = next; });
   module.def(
-      "run", &run_call, "plans"_a, "scores"_a.none(), "is_read"_a, "seed"_a.none(),
-      "stream"_a.none(), "position"_a.none(), "generated"_a.none(), "tokens"_a.none(),
-      "mask"_a.none(), "state"_a.none(), "want"_a.none(), "on_fault"_a.none(),
-      "settings"_a = nb::none(), "given"_a = nb::none(), "drafts"_a = nb::none(),
+      "run", &run_call, "plans"_a, "scores"_a, "seed"_a.none(), "stream"_a.none(),
+      "position"_a.none(), "generated"_a.none(), "tokens"_a.none(), "mask"_a.none(),
+      "state"_a.none(), "want"_a.none(), "on_fault"_a.none(), "settings"_a = nb::none(),
+      "given"_a = nb::none(), "drafts"_a = nb::none(),
       nb::sig("def run(plans: Plan | collections.abc.Sequence[Plan | None], scores: object, "
-              "is_read: bool, seed: object, stream: object, position: object, generated: object, "
+              "seed: object, stream: object, position: object, generated: object, "
               "tokens: object, mask: object, state: object, want: tokensampler.plan.Want | None, "
               "on_fault: collections.abc.Callable[[numpy.typing.NDArray[numpy.uint8]], None] "
               "| None, settings: object = None, given: object = None, "
               "drafts: collections.abc.Sequence[int] | None = None) "
               "-> tokensampler.plan.Outcome | None"),
       "Draw for each row, or give None if some argument has to be lowered to a table first.\n\n"
-      "With `is_read`, uint16 scores are bfloat16. With `settings`, the arguments are the tables\n"
-      "of a Batch. A row whose plan is None is left out. `on_fault` gets the status if any row\n"
-      "is flagged.");
+      "uint16 scores are bfloat16. With `settings`, the arguments are the tables of a Batch. A\n"
+      "row whose plan is None is left out. `on_fault` gets the status if any row is flagged.");
 }
 
 }  // namespace tokensampler

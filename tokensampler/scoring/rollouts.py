@@ -1,23 +1,23 @@
 """Sequences taken through a chain again, one position at a time."""
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, dtype_name
 from tokensampler.backends.request import Request, bitmask, check_spans, history, key_part, table
-from tokensampler.engine.chain import Chain
+from tokensampler.engine import controlled
+from tokensampler.engine.controlled import Share
 from tokensampler.engine.engine import PLAIN, Engine, new_request
+from tokensampler.engine.track import Track
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
-from tokensampler.scoring.masks import grammar_masks
+from tokensampler.typing import Constraint
 
 _NO_TOKEN = VOCABULARY_LIMIT  # given at padding: no row has it, so no stage learns from it
 
 
-class Replay:
+class Rollouts:
     """The checked arguments of `Sampler.score`, as [sequences, positions, ...].
 
     Only one position's scores are ever copied, and only if they have to be cast or read back.
@@ -25,7 +25,7 @@ class Replay:
 
     def __init__(
         self,
-        engine: Engine,
+        engines: Sequence[Engine],
         scores: Array,
         tokens: object,
         prompt: object,
@@ -33,9 +33,10 @@ class Replay:
         stream: object,
         position: object,
         mask: object,
-        grammar: Any,
+        grammar: Constraint | Sequence[Constraint | None] | None,
     ) -> None:
-        self.engine, self.framework = engine, new_request(scores).framework
+        self.engines, self.framework = [x.on_host() for x in engines], new_request(scores).framework
+        self._plain = self.engines[0].with_parts(chain=PLAIN)
         self.given_scores, self.shape = scores, tuple(scores.shape[:-1])
         self._read(scores, tokens is not None)
         rows = tuple(self.scores.shape[:2])
@@ -50,44 +51,71 @@ class Replay:
                 f"prompt must be token ids, for all sequences or for each, but is {prompt!r:.60}"
             ) from None
         before = np.broadcast_to(before, (rows[0], before.shape[1]))
-        self._history = None
-        if engine.chain.reads_history or engine.chain.hooks:
-            self._history = np.concatenate([before, ids], axis=1)
+        self._prompts, self._grammars = before, _grammars(grammar, rows[0])
         self._mask = None
         if mask is not None:  # a copy, since a backward pass may come after it has been refilled
             words = table("mask", bitmask(mask), self.shape, 1)
             words = np.repeat(words, ids.size // max(len(words), 1), axis=0)
             self._mask = words.reshape(*rows, words.shape[1])
-        if grammar is not None:
-            self._mask = grammar_masks(grammar, before, ids, self._mask, self.scores.shape[-1])
         self._set_keys(seed, stream, position)
-        self._states: list[Array] = [None]
+        self._ids_by_place = np.concatenate([before, ids], axis=1)
+        self._states: list[list[Array]] = [[None] for _ in engines]
+
+    def positions(self) -> Iterator[tuple[int, list[Share]]]:
+        """Each position, with a share for each chain. A later walk has the first one's memory."""
+        chain, (count, length) = self.engines[0].chain, self.real.shape
+        is_controlled = bool(chain.controls) or any(x is not None for x in self._grammars)
+        follows = is_controlled or any(engine.reads_history for engine in self.engines)
+        tracks = [self._track(row) for row in range(count)] if follows else []
+        last = np.max(self.real * np.arange(length), axis=1, initial=0).tolist()
+        for t in range(length):
+            request = self._request(t)
+            request.seed, request.stream, request.position = (part[:, t] for part in self._keys)
+            request.mask = None if self._mask is None else self._mask[:, t]
+            request.generated, real = request.position, self.real[:, t].tolist()
+            if chain.hooks and len(self.engines) == 1:  # they see the ids with their padding
+                request.tokens = self._ids_by_place[:, : t - length]
+            elif tracks:
+                request.tokens = [track.text for track in tracks]
+            if is_controlled and count:
+                live = [x if is_real else None for x, is_real in zip(tracks, real, strict=True)]
+                found = controlled.shares(self.engines, live, request)
+            else:
+                found = [Share(self.engines[0], np.ones(count, bool), request)]
+            for share, states in zip(found, self._states, strict=False):
+                share.request.state = states[t]
+                if len(found) > 1:  # a chain's memory learns nothing from the other's tokens
+                    share.request.given = np.where(share.rows, self.tokens_at(t), _NO_TOKEN)
+            yield t, found
+            for row, track in enumerate(tracks):
+                if real[row] and t < last[row]:
+                    track.append([int(self._given[row, t])])
 
     def walk(self, want: Want) -> Iterator[tuple[int, Outcome]]:
-        """The chain's outcome at each position. At the end, bad rows meet the sampler's policy."""
+        """The outcome at each position. At the end, bad rows meet the sampler's policy."""
         status = np.zeros(self.real.shape, np.uint8)
-        for t in range(self.real.shape[1]):
-            outcome = self.at(t, want)
-            self._states.append(outcome.state)
+        for t, found in self.positions():
+            outcomes = [(share, share.engine.outcome(share.request, want)) for share in found]
+            for (_, own), states in zip(outcomes, self._states, strict=False):
+                states.append(own.state)
+            outcome = controlled.merged(outcomes)
             status[:, t] = outcome.status
             yield t, outcome
-        self.engine.watch.see((status * self.real).reshape(self.shape))
+        self.engines[0].watch.see((status * self.real).reshape(self.shape))
 
-    def at(self, t: int, want: Want, chain: Chain | None = None, **others: Any) -> Outcome:
-        """One position that `walk` has reached, through the sampler's chain or another."""
-        request = self._request(t)
-        request.seed, request.stream, request.position = (part[:, t] for part in self._keys)
-        request.state = self._states[t]
-        if self._history is not None:
-            request.tokens = self._history[:, : t - self.real.shape[1]]
-        if self._mask is not None:
-            request.mask = self._mask[:, t]
-        request = dataclasses.replace(request, **others)
-        return (chain or self.engine.chain).run(self.engine.host_backend, request, want)
+    def _track(self, row: int) -> Track:
+        """A sequence that starts at a later position has that many generated ids in its prompt."""
+        ids, grammar = self._prompts[row], self._grammars[row]
+        ids = np.minimum(ids[ids >= 0], _NO_TOKEN - 1).tolist()
+        generated = int(self._keys[2][row, 0]) if grammar is None and self.real.size else 0
+        start = max(len(ids) - generated, 0)
+        track = Track(ids[:start], self.engines[0].chain.controls, grammar)
+        track.append(ids[start:])
+        return track
 
     def plain(self, t: int, want: Want) -> Outcome:
         """One position under the plain softmax."""
-        return PLAIN.run(self.engine.host_backend, self._request(t), want)
+        return self._plain.outcome(self._request(t), want)
 
     def tokens_at(self, t: int) -> NDArray[np.int64]:
         return self._given[:, t]
@@ -115,8 +143,8 @@ class Replay:
 
     def _ids(self, tokens: object, grammar: object) -> NDArray[np.int64]:
         if tokens is None:
-            chain = self.engine.chain
-            stage = grammar or chain.reads_history or chain.memory or next(iter(chain.hooks), None)
+            chain = self.engines[0].chain
+            stage = grammar or chain.follows_text or chain.memory or next(iter(chain.hooks), None)
             if stage and self.scores.shape[1] > 1:
                 raise ValueError(f"{stage!r} follows the text, so give the tokens that were drawn")
             return np.zeros(self.shape, np.int64)
@@ -138,9 +166,9 @@ class Replay:
         return ids
 
     def _set_keys(self, seed: object, stream: object, position: object) -> None:
-        chain, rows = self.engine.chain, self.real.shape
+        chains, rows = [engine.chain for engine in self.engines], self.real.shape
         self.is_seeded = seed is not None
-        if seed is None and chain.has_coins:
+        if seed is None and any(chain.has_coins for chain in chains):
             raise ValueError(
                 "XTC's coins come from the seed, so give the seed that was sampled with"
             )
@@ -150,8 +178,8 @@ class Replay:
             told_apart = len(seeds) > 1 or len(positions) > 1
             stream = 0 if told_apart else np.arange(rows[0])[:, None]
         streams = self._key("stream", stream)
-        if chain.memory and positions[:, :1].any():
-            raise ValueError(f"{chain.memory} has memory, so the tokens must start at position 0")
+        if (memory := chains[0].memory or chains[-1].memory) and positions[:, :1].any():
+            raise ValueError(f"{memory} has memory, so the tokens must start at position 0")
         if positions.shape[1] == 1:  # that of the first token
             positions = positions + (np.cumsum(self.real, axis=1) - self.real).astype(np.uint64)
         self._keys = [np.broadcast_to(part, rows) for part in (seeds, streams, positions)]
@@ -161,3 +189,15 @@ class Replay:
         if part.shape == rows[:1] and name != "position":
             part = part[:, None]  # one for each sequence
         return part.reshape(check_spans(name, part.shape, rows))
+
+
+def _grammars(
+    given: Constraint | Sequence[Constraint | None] | None, count: int
+) -> Sequence[Constraint | None]:
+    grammars = given if isinstance(given, Sequence) else [given] * count
+    if len(grammars) != count or not all(x is None or hasattr(x, "matcher") for x in grammars):
+        raise TypeError(
+            f"grammar must be a Grammar, or one or None for each of {count} sequences, "
+            f"but is {given!r:.60}"
+        )
+    return grammars

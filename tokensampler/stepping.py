@@ -1,0 +1,200 @@
+"""One step of many generations: `draw_batch`, and `step`, which is all or nothing."""
+
+import functools
+from collections.abc import Sequence
+
+from tokensampler.arrays import Array, Framework, adopted, checked_framework, snapshot
+from tokensampler.backends.request import Request
+from tokensampler.engine import invalid
+from tokensampler.engine.engine import plain_logprob
+from tokensampler.engine.handles import eagerly, is_compiling
+from tokensampler.engine.masks import masks_for_rows
+from tokensampler.engine.rows import Rows
+from tokensampler.engine.text import LazyIds
+from tokensampler.generation import Generation
+from tokensampler.plan import Want
+from tokensampler.results.draw import BatchDraw, filled, make_draw, want_for
+from tokensampler.typing import ArrayT, Mask
+
+
+def draw_batch(
+    generations: Sequence[Generation],
+    scores: ArrayT,
+    *,
+    mask: Mask | Sequence[Mask | None] | None = None,
+    logprobs: int | None = None,
+    probs: bool = False,
+    model_logprob: bool = False,
+) -> BatchDraw[ArrayT]:
+    """`Generation.draw` for each row of scores [rows, V], in one native call or set of dispatches.
+
+    The generations may belong to different samplers. A row that fails does not move, and the
+    result's `errors` has its exception. On a GPU, no control waits for these scores.
+
+    Args:
+        mask: an int32 bitmask for all rows or for each, or a list that holds one or None for each.
+    """
+    if is_compiling():
+        reports = {"logprobs": logprobs, "probs": probs, "model_logprob": model_logprob}
+        return eagerly(draw_batch, generations, scores, mask=mask, **reports)
+    scores = adopted(scores)
+    want = want_for(logprobs, probs, scores)
+    taken = _BatchStep(generations, scores, mask, want, all_or_nothing=False)
+    return taken.result(logprobs, model_logprob)
+
+
+def step(
+    generations: Sequence[Generation],
+    scores: ArrayT,
+    *,
+    mask: Mask | Sequence[Mask | None] | None = None,
+) -> ArrayT:
+    """The tokens [rows] of `draw_batch`. If a row fails, it raises, and no generation has moved.
+
+    So on a GPU it waits for its rows if one of them can fail, as `Generation.step` does.
+    """
+    if is_compiling():
+        return eagerly(step, generations, scores, mask=mask)
+    scores = adopted(scores)
+    if mask is None and type(generations) is list and len(generations) == 1:
+        _check(generations, scores)
+        return generations[0].step(scores)
+    taken = _BatchStep(generations, scores, mask, None, all_or_nothing=True)
+    return taken.rows.joined("token")
+
+
+class _BatchStep:
+    """Making one takes the step. If that raises, every generation is back where it was."""
+
+    def __init__(
+        self,
+        generations: Sequence[Generation],
+        scores: Array,
+        mask: Array,
+        want: Want | None,
+        all_or_nothing: bool,
+    ) -> None:
+        self._framework = _check(generations, scores)
+        self._generations, self._scores = generations, scores
+        self._all_or_nothing = all_or_nothing
+        self._errors: dict[int, Exception] = {}
+        self._verdicts: list[invalid.Verdict] = []
+        requests = self._requests(mask)
+        self._raise_if_any_failed()
+        engines = [generation._engine for generation in generations]
+        self._watches = [engine.watch for engine in engines]
+        self.rows = Rows(engines, requests, scores, self._framework, want)
+        self._errors |= self.rows.errors
+        try:
+            self._keep(requests)
+        except BaseException:
+            for generation, request in zip(generations, requests, strict=True):
+                if request:
+                    generation._track.go_back_to(request.position)
+            raise
+
+    def _requests(self, mask: Array) -> list[Request | None]:
+        generations, scores = self._generations, self._scores
+        for_cuda = mask is not None and any(x._engine.backend == "cuda" for x in generations)
+        masks = masks_for_rows(mask, len(generations), scores.shape[1], for_cuda)
+        requests: list[Request | None] = [None] * len(generations)
+        for row, generation in enumerate(generations):
+            try:
+                requests[row] = generation._request(scores, self._framework, masks[row], row)
+            except Exception as error:
+                self._errors[row] = error
+        return requests
+
+    def _keep(self, requests: list[Request | None]) -> None:
+        rows, errors, lazy = self.rows, self._errors, set()
+        for own, outcome in rows.lazy:
+            lazy.update(own)
+            tokens, statuses = LazyIds(outcome.token), None
+            for place, row in enumerate(own):
+                track, watch = self._generations[row]._track, self._watches[row]
+                track.append_lazy(tokens, place)
+                if watch.fatal:
+                    statuses = statuses or invalid.to_be_read(outcome.status)
+                    track.verdict = invalid.Verdict(statuses, place, row, watch, errors)
+                    self._verdicts.append(track.verdict)
+        if len(lazy) < len(requests):
+            self._keep_from_host([row for row in range(len(requests)) if row not in lazy])
+        if self._all_or_nothing:
+            self._settle()
+            self._raise_if_any_failed()
+        if len(lazy) < len(requests) and any(rows.host.status.tolist()):
+            invalid.warn_of(rows.host.status, self._watches)
+        for own, outcome in rows.lazy:
+            invalid.warn_later(outcome, [self._watches[row] for row in own])
+
+    def _keep_from_host(self, rows: list[int]) -> None:
+        host, errors = self.rows.host, self._errors
+        tokens, statuses = host.token.tolist(), host.status.tolist()
+        for row in rows:
+            if statuses[row] and (error := self._watches[row].error_in(row, statuses[row])):
+                errors[row] = error
+            if row not in errors:
+                try:
+                    self._generations[row]._keep(tokens[row], host.state, row)
+                except Exception as refusal:
+                    errors[row] = refusal
+        if errors:
+            host.token[list(errors)] = 0
+
+    def _settle(self) -> dict[int, Exception]:
+        for verdict in self._verdicts:
+            track = self._generations[verdict.row]._track
+            if track.verdict is verdict:
+                track.settle()
+            elif error := verdict.error():  # the generation has gone on or back since
+                self._errors.setdefault(verdict.row, error)
+        return dict(sorted(self._errors.items()))
+
+    def _raise_if_any_failed(self) -> None:
+        if self._all_or_nothing and self._errors:
+            raise invalid.as_one(self._errors)
+
+    def result(self, logprobs: int | None, model_logprob: bool) -> BatchDraw[Array]:
+        rows, scores, framework = self.rows, self._scores, self._framework
+        result: BatchDraw[Array]
+        if not rows.lazy:
+            host = rows.host
+            result = filled(BatchDraw(host.token, host.status, host.state), host, scores, logprobs)
+        else:
+            result = BatchDraw(rows.joined("token"), rows.joined("status"), rows.state())
+            if logprobs is not None:
+                result.logprob = rows.joined("logprob")
+                best = functools.cache(lambda: make_draw(rows.best(), scores, logprobs))
+                result._defer("top_tokens", lambda: best().top_tokens)
+                result._defer("top_logprobs", lambda: best().top_logprobs)
+            reports = [result.status, result.logprob, *(x.status for _, x in rows.lazy)]
+            result.token = framework.carrying(result.token, [x for x in reports if x is not None])
+        if model_logprob:
+            if rows.lazy:
+                given = snapshot(scores), snapshot(result.token)
+                result._defer("model_logprob", lambda: plain_logprob(*given))
+            else:
+                result.model_logprob = plain_logprob(scores, rows.host.token)
+        if self._verdicts:
+            self._generations = list(self._generations)  # the caller may reuse its list
+            result._defer("errors", self._settle)
+        elif self._errors:
+            result.errors = self._settle()
+        return result
+
+
+def _check(generations: Sequence[Generation], scores: Array) -> Framework:
+    is_list = type(generations) is list or isinstance(generations, Sequence)
+    if not is_list or set(map(type, generations)) - {Generation}:
+        raise TypeError(
+            f"generations must be a list of what Sampler.start gives, but is {generations!r:.80}"
+        )
+    if len(set(generations)) < len(generations):
+        raise ValueError("generations must hold each generation once: fork() makes another")
+    framework, shape = checked_framework(scores), scores.shape
+    if len(shape) != 2 or shape[0] != len(generations):
+        raise ValueError(
+            f"scores must be [rows, V] with a row for each of the {len(generations)} generations, "
+            f"but their shape is {tuple(shape)}"
+        )
+    return framework
