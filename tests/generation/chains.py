@@ -63,3 +63,31 @@ def run(generation, steps):
     for _ in range(steps):
         generation.step(scores_for(generation))
     return generation.tokens
+
+
+class Refusing:
+    """A constraint and its own matcher. It allows these ids, or is at a dead end for None."""
+
+    finished = False
+
+    def __init__(self, allowed, refused=()):
+        self.allowed, self.refused, self.calls = allowed, refused, []
+
+    def matcher(self, prompt):
+        return self
+
+    def copy(self):
+        return self
+
+    def mask(self):
+        if self.allowed is None:
+            raise ValueError("dead end")
+        return np.array([sum(1 << token for token in self.allowed)], np.int32)
+
+    def append(self, ids):
+        if refused := [token for token in ids if token in self.refused]:
+            raise ValueError(f"not {refused[0]}")
+        self.calls.append(ids)
+
+    def rewind(self, count):
+        self.calls.append(count)

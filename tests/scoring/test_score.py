@@ -9,6 +9,7 @@ import tokensampler as ts
 from tests.generation.chains import CHAINS, V, scores_for
 from tests.sampler.frameworks import normal
 from tests.support.tiny_models import VOCAB_SIZE, tiny_tokenizer
+from tokensampler import _core
 
 PROMPTS, LENGTHS, T = [[5, 6, 7, 5, 1], [2], [1, 9, 9]], [10, 4, 7], 10
 MASKS = np.random.default_rng(0).integers(0, 2**32, (3, T, V // 32), np.uint32)
@@ -140,3 +141,13 @@ def test_nothing_of_the_scores_size_is_allocated(dtype):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(normal(2, 3, 9))
+
+
+def test_a_position_does_not_read_the_whole_history_again(monkeypatch):
+    """A native history keeps a penalty's counts up to date. From an array they are made anew."""
+    given, native = [], _core.run
+    monkeypatch.setattr(_core, "run", lambda *a: given.append(a[6]) or native(*a))
+    ts.Sampler(frequency_penalty=1).score(np.zeros((2, T, V)), np.ones((2, T), int))
+    histories = [ids for rows in given if rows is not None for ids in rows]
+    assert len(histories) == 2 * T and len(set(map(id, histories))) == 2
+    assert {type(ids) for ids in histories} == {_core.History}

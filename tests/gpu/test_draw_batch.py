@@ -1,0 +1,76 @@
+"""ts.draw_batch on a GPU: the CPU's results, with failures settled when they are asked for."""
+
+import numpy as np
+import pytest
+
+import tokensampler as ts
+from tests.conformance.subjects import to_gpu
+from tests.generation.chains import CHAINS, PROMPT, Refusing, V
+
+SCORES = 2 * np.random.default_rng(0).standard_normal((4, 6, V), np.float32)
+FIELDS = "token", "status", "logprob", "top_tokens", "top_logprobs", "model_logprob"
+
+
+@pytest.mark.parametrize("logprobs", [0, 2])
+def test_every_kind_of_row_reports_as_on_the_cpu(gpu, logprobs):
+    chains = [CHAINS[name] for name in ("plain", "mirostat", "penalties", "hook")]
+    chains += [[Refusing([3])], [Refusing(range(9)), ts.TopK(4)]]
+
+    def reports(backend, place):
+        generations = [ts.Sampler(stages=x, seed=1, backend=backend).start(PROMPT) for x in chains]
+        results = [
+            ts.draw_batch(generations, place(scores), logprobs=logprobs, model_logprob=True)
+            for scores in SCORES
+        ]
+        for generation in generations:  # the reports must not rest on what the generation is now
+            generation.follow([1, 2])
+        return [[x.errors, *(getattr(x, name).tolist() for name in FIELDS)] for x in results]
+
+    assert reports(gpu.name, lambda x: to_gpu(gpu.name, x)) == reports("cpu", np.asarray)
+
+
+def test_a_row_that_only_the_cpu_can_draw_leaves_the_others_on_the_gpu(name, emulated):
+    with emulated() as device:
+        chains = CHAINS["plain"], CHAINS["mirostat"], CHAINS["plain"]
+        generations = [ts.Sampler(stages=x, seed=1, backend=name).start() for x in chains]
+        for scores in SCORES[:2, :3]:
+            device.dispatches.clear()
+            ts.draw_batch(generations, to_gpu(name, scores)).token.tolist()
+        assert [x.groups for x in device.dispatches if x.kernel == "draw"] == [2]
+
+
+@pytest.mark.parametrize("first", ["errors", "generations", "next step"])
+def test_a_lazy_failure_is_settled_by_whatever_comes_first(gpu, first):
+    sampler = ts.Sampler(temperature=0, backend=gpu.name, on_invalid="ignore")
+    generations = [
+        sampler.start(grammar=Refusing([1, 2])),
+        sampler.replace(on_invalid="raise").start(),
+        sampler.start(grammar=Refusing([0])),
+        sampler.start(grammar=Refusing([1, 2], refused=[1])),
+    ]
+    scores = np.zeros((4, V), np.float32)
+    scores[:, 0] = np.nan
+    result = ts.draw_batch(generations, to_gpu(gpu.name, scores))
+    if first == "errors":
+        assert list(result.errors) == [1, 2, 3]
+    if first == "next step":
+        scores[:, 0], scores[:, 2] = 1, 2
+        assert ts.draw_batch(generations, to_gpu(gpu.name, scores)).errors == {}
+    right = [[1, 2], [2], [0], [2]] if first == "next step" else [[1], [], [], []]
+    assert [generation.tokens for generation in generations] == right
+    assert [error.rows for error in result.errors.values()] == [(1,), (2,), (3,)]
+
+
+def test_step_moves_nobody_when_a_lazy_token_is_refused(gpu):
+    sampler = ts.Sampler(temperature=0, backend=gpu.name)
+    generations = [sampler.start(), sampler.start(grammar=Refusing([1, 2], refused=[1, 2]))]
+    with pytest.raises(ts.InvalidScoresError) as caught:
+        ts.step(generations, to_gpu(gpu.name, SCORES[0, :2]))
+    assert caught.value.rows == (1,) and [x.tokens for x in generations] == [[], []]
+
+
+def test_a_lazy_id_that_a_grammar_refuses_fails_the_next_draw(gpu):
+    generation = ts.Sampler(backend=gpu.name).start(grammar=Refusing([1, 2], refused=[3]))
+    generation.follow(to_gpu(gpu.name, np.array([1, 3])))
+    result = ts.draw_batch([generation], to_gpu(gpu.name, SCORES[0, :1]))
+    assert "not 3" in str(result.errors[0]) and 3 not in generation.tokens
