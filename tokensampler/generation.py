@@ -55,7 +55,7 @@ class Generation:
         self._sampler, self._prompt, self._stream, self._grammar = sampler, prompt, stream, grammar
         # Forks share this list. So if there is no seed yet, all get the one that the first takes.
         self._seed = [seed]
-        self._track = Track(prompt, engines[0].chain.controls, grammar)
+        self._track = Track(prompt, engines[0].chain, grammar)
         self._reads_ids = bool(self._track.controls) or engines[0].decides_on_host
         self._has_memory = any(engine.chain.memory for engine in engines)
         self._start_chains(engines)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokensampler import _core, scoring
 from tokensampler.arrays import Array, adopted, checked_framework, dtype_name, tokens_like
 from tokensampler.backends.request import Request, key_part, one_key
+from tokensampler.controls.thinking import Thinking
 from tokensampler.engine import controlled
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.choice import Choice
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig
 
 _OPTIONS = ("seed", "vocab_size", "backend", "on_invalid")
-_FIXED = frozenset((*KEYWORDS, *_OPTIONS, "order", "stages"))
+_FIXED = frozenset((*KEYWORDS, *_OPTIONS, "order", "stages", "thinking"))
 _USE_THE_PAIR = "pass **tokensampler.mlx_lm.generation_kwargs(sampler) instead of sampler="
 
 
@@ -50,10 +51,11 @@ class Sampler:
     """Draws tokens from scores [..., V] of NumPy, torch, MLX or JAX, exactly and reproducibly.
 
     Give either keyword settings, which run in the `order` of a peer ("transformers", "mlx-lm",
-    "llama.cpp" or "vllm"), or `stages`, a list of stages and hooks `(tokens, scores) -> scores`.
-    A numeric setting is one value or one for each row, and None is off.
+    "llama.cpp" or "vllm"), or `stages`, a list of stages, hooks `(tokens, scores) -> scores` and
+    controls. A numeric setting is one value or one for each row, and None is off.
 
     Args:
+        thinking: a `Thinking`, for a model that thinks before it answers. It becomes a stage.
         seed: an integer below 2^64, or one for each row. With None, each call takes a seed from
             the global generator of the scores' framework.
         vocab_size: ids from here on are padding, and are masked.
@@ -91,6 +93,7 @@ class Sampler:
         penalize_prompt: bool | None = None,
         order: str = "transformers",
         stages: Iterable[Stage | Hook | Constraint] | None = None,
+        thinking: Thinking | None = None,
         seed: Key | None = None,
         vocab_size: Setting = None,
         backend: str = "auto",
@@ -105,7 +108,7 @@ class Sampler:
                 f"stages= is the whole chain in its order, so {', '.join(given) or 'order'} "
                 "cannot be given with it"
             )
-        self._chain = Chain(stages, vocab_size)
+        self._chain = Chain(stages, vocab_size, thinking)
         self._make_engines(backend, Watch(on_invalid))
         self._seed: Any = None if seed is None else key_part("seed", seed).tolist()
         if isinstance(self._seed, list) and np.size(self._seed) == 0:
@@ -119,6 +122,8 @@ class Sampler:
     def _make_engines(self, backend: str, watch: Watch) -> None:
         self._engine = Engine(self._chain, backend, watch)
         self._engines = [self._engine]
+        if thought := self._chain.of_thought():
+            self._engines.append(Engine(thought, backend, watch))
         self._run: Callable[[Request, Want | None], Outcome] = self._engine.run
         if self._chain.controls:
             self._run = functools.partial(controlled.run, self._engines)
@@ -172,6 +177,10 @@ class Sampler:
     def stages(self) -> tuple[Stage | Hook | Constraint, ...]:
         """The chain, in the order that it runs."""
         return self._chain.stages
+
+    @property
+    def thinking(self) -> Thinking | None:
+        return self._chain.thinking
 
     @property
     def seed(self) -> int | list[Any] | None:
@@ -303,8 +312,12 @@ class Sampler:
                 f"this sampler comes from stages, a config or a split, so {', '.join(names)} "
                 "cannot be given to replace: replace its stages, or change what it was made from"
             )
+        kept["stages"] = [stage for stage in self.stages if stage is not self.thinking]
         if self._keywords is not None and "stages" not in arguments:
             kept |= {"stages": None, **self._keywords}
+        stages = arguments.get("stages")
+        if not (isinstance(stages, Sequence) and any(isinstance(x, Thinking) for x in stages)):
+            kept["thinking"] = self.thinking
         kept.update(arguments)
         other = Sampler(**kept)
         if other._engine.watch.policy == self._engine.watch.policy:
@@ -318,11 +331,15 @@ class Sampler:
         seeds = self._seed if isinstance(self._seed, list) else None
         if seeds is not None and np.shape(seeds) != (rows,):
             raise ValueError(f"seed must hold one seed for each of {rows} rows, but is {seeds}")
-        if seeds is None and not any(plan.shape for plan in self._chain.plans):
+        if seeds is None and not any(x.shape for e in self._engines for x in e.chain.plans):
             return [self] * rows
+        stages = [[stage_for_row(stage, row, rows) for stage in self.stages] for row in range(rows)]
+        if (thinking := self.thinking) and thinking.sampler:
+            for own, thinker in zip(stages, thinking.sampler.split(rows), strict=True):
+                own[own.index(thinking)] = thinking._with_sampler(thinker)
         return [
             self.replace(
-                stages=[stage_for_row(stage, row, rows) for stage in self.stages],
+                stages=stages[row],
                 vocab_size=for_row("vocab_size", self._chain.vocab_size, row, rows),
                 seed=self._seed if seeds is None else seeds[row],
             )
@@ -542,7 +559,7 @@ class Sampler:
         # The columns are a drafter's candidates and not token ids, so a ban or a bias would hit the
         # wrong ones. Whatever is proposed, the text is that of sample_target.
         stages = [stage for stage in self.stages if isinstance(stage, Temperature)]
-        return self.replace(stages=stages, vocab_size=None)
+        return self.replace(stages=stages, vocab_size=None, thinking=None)
 
     def _check_first(self, position: Key) -> None:
         if key_part("position", position).any():

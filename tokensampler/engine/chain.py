@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, TypeGuard
+from itertools import filterfalse
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from tokensampler.arrays import NUMPY, Array, find_framework, to_numpy
 from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
+from tokensampler.controls.thinking import Thinking
 from tokensampler.engine.choice import Choice, choice, host_of
 from tokensampler.engine.text import Text, is_texts
 from tokensampler.operations import Kind, Op
@@ -26,15 +28,23 @@ class Chain:
     """plans[0], hooks[0], plans[1], ..., plans[-1], and then the draw.
 
     Its `controls` are no part of that. They have made a request's mask before the chain runs.
+    The other `stages` are its `links`.
     """
 
-    def __init__(self, stages: Iterable[Stage | Hook | Constraint], vocab_size: Setting) -> None:
+    def __init__(
+        self,
+        stages: Iterable[Stage | Hook | Constraint],
+        vocab_size: Setting,
+        thinking: Thinking | None = None,
+    ) -> None:
         if not isinstance(stages, Iterable) or isinstance(stages, str | set | frozenset):
             raise TypeError(f"stages must be a list of stages and hooks, but is {stages!r}")
-        self.stages = tuple(stages)
+        self.stages = _with_thinking(tuple(stages), thinking)
+        self.thinking = next((x for x in self.stages if isinstance(x, Thinking)), None)
         self.vocab_size = _VOCAB_SIZE.check("vocab_size", vocab_size)
         self.controls = tuple(filter(is_control, self.stages))
-        self.links = tuple(stage for stage in self.stages if not is_control(stage))
+        self.links = cast(tuple[Stage | Hook, ...], tuple(filterfalse(is_control, self.stages)))
+        self.widest = int(np.max(_VOCAB_SIZE.as_numbers(self.vocab_size)))  # ids that a row has
         ours = [stage for stage in self.links if isinstance(stage, Stage)]
         self.reads_history = next((stage for stage in ours if stage._op.reach), None)
         self.follows_text = self.reads_history or next(iter(self.controls), None)
@@ -63,6 +73,15 @@ class Chain:
                 )
         self.plans = [Plan(steps) for steps in runs]
         self.has_coins = coins > 0
+
+    def of_thought(self) -> "Chain | None":
+        """The chain that draws the thought, if that has a sampler of its own."""
+        sampler = self.thinking and self.thinking.sampler
+        if not sampler:
+            return None
+        outer, own = self.vocab_size, sampler.vocab_size
+        is_narrower = isinstance(outer, int) and isinstance(own, int) and own < outer
+        return Chain(sampler.stages, own if outer is None or is_narrower else outer)
 
     def run(self, backend: str, request: Request, want: Want) -> Outcome:
         if self.reads_history and request.tokens is None:
@@ -109,7 +128,20 @@ class Chain:
         return next((choice for choice in earlier if choice.name == "cpu" != last.name), last)
 
 
+def _with_thinking(
+    stages: tuple[Stage | Hook | Constraint, ...], thinking: Thinking | None
+) -> tuple[Stage | Hook | Constraint, ...]:
+    if thinking is not None and not isinstance(thinking, Thinking):
+        raise TypeError(f"thinking must be a tokensampler.Thinking, but is {thinking!r:.60}")
+    if thinking is not None and all(stage is not thinking for stage in stages):
+        stages = thinking, *stages
+    if len(found := [stage for stage in stages if isinstance(stage, Thinking)]) > 1:
+        raise ValueError(f"a sampler can have one Thinking, but has {found[0]} and {found[1]}")
+    return stages
+
+
 def is_control(stage: object) -> TypeGuard[Constraint]:
+    """A callable is a hook, even if it has a matcher."""
     return callable(getattr(stage, "matcher", None)) and not callable(stage)
 
 

@@ -92,7 +92,7 @@ def of_call(engines: Sequence[Engine], request: Request) -> list[Share]:
     for ids, own in zip(for_each_row("tokens", history(request.tokens), 1), generated, strict=True):
         ids = ids[(ids >= 0) & (ids < VOCABULARY_LIMIT)].tolist()
         start = max(len(ids) - int(own), 0)
-        tracks.append(Track(ids[:start], chain.controls, None))
+        tracks.append(Track(ids[:start], chain, None))
         tracks[-1].append(ids[start:])
     mask = None if request.mask is None else for_each_row("mask", bitmask(request.mask), 1)
     request = dataclasses.replace(

@@ -35,10 +35,10 @@ def matching(
     """The seed's tokens up to the first that is not the draft's, each with the state after it."""
     assert engine.native
     outcome = _core.run(
-        *(engine.native, request.framework.read(request.scores), request.seed, request.stream),
-        *(request.position, None, text.history(), None, request.state, None, engine.watch.see),
+        engine.native, request.framework.read(request.scores), request.seed, request.stream,
+        request.position, None, text.history(), None, request.state, None, engine.watch.see,
         drafts=draft,
-    )
+    )  # fmt: skip
     assert outcome, "a generation's inputs always fit"
     for i in np.flatnonzero(outcome.token >= 0):
         yield outcome.token[i], None if outcome.state is None else outcome.state[i]

@@ -177,8 +177,13 @@ class Rows:
                 mask = masks.on_host(mask, size)
             plan = self._engines[i].native
             columns[i] = plan, x.seed, x.stream, x.position, x.generated, tokens, mask, x.state
-        plans, *inputs = zip(*columns, strict=True)
-        outcome = _core.run(plans, self._framework.read(self._scores), *inputs, self._want, None)
+        plans, seeds, streams, positions, generated, texts, bits, states = zip(
+            *columns, strict=True
+        )
+        outcome = _core.run(
+            plans, self._framework.read(self._scores), seeds, streams, positions, generated, texts,
+            bits, states, self._want, None,
+        )  # fmt: skip
         assert outcome, "the inputs of generations always fit"
         if len(requests) < count:
             _clear(outcome, [i for i in range(count) if i not in requests])

@@ -1,5 +1,6 @@
 """One sequence as it grows and is rewound: its ids, its controls and its stages' memory."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from tokensampler.arrays import Array, find_framework
 from tokensampler.controls.combined import Controls
 from tokensampler.engine import masks
+from tokensampler.engine.chain import Chain
 from tokensampler.engine.invalid import Verdict, failure
 from tokensampler.engine.text import LazyIds, Text
 from tokensampler.stages.settings import prompt_ids
@@ -25,25 +27,23 @@ class Track:
         verdict: on the last id, if it is lazy and its row may have failed.
     """
 
-    def __init__(
-        self, prompt: Sequence[int], controls: Sequence[Constraint], grammar: Constraint | None
-    ) -> None:
+    def __init__(self, prompt: Sequence[int], chain: Chain, grammar: Constraint | None) -> None:
         self.text, self.prompt_length, self.position = Text(prompt), len(prompt), 0
         self.controls: Controls | None = None
-        if controls or grammar is not None:
-            self.controls = Controls(controls, grammar, prompt)
+        if chain.controls or grammar is not None:
+            self.controls = Controls(chain.controls, grammar, prompt)
         self.is_bound = self.controls is not None and self.controls.is_binding
         self.states: list[list[float | None]] = [[None], [None]]
         self.verdict: Verdict | None = None
+        self._widest = chain.widest
         self._taken = 0  # how many of the ids after the prompt the controls have
         self._answer: Text | None = None  # the start of the text, less the ids in `_thought`
         self._thought = 0, 0
 
     def copy(self) -> "Track":
-        other = Track((), (), None)
+        other = copy.copy(self)
+        other.text, other._answer = Text(()), None
         other.text.copy_from(self.text)
-        other.prompt_length, other.position = self.prompt_length, self.position
-        other.is_bound, other._taken = self.is_bound, self._taken
         other.controls = None if self.controls is None else self.controls.copy()
         other.states = [states.copy() for states in self.states]
         return other
@@ -149,7 +149,7 @@ class Track:
         self.catch_up()
         words = None if mask is None else masks.on_host(mask, size)
         try:
-            return self.controls.allowed(words, size)
+            return self.controls.allowed(words, min(size, self._widest))
         except ValueError as error:
             raise failure(f"the grammar leaves no token to draw: {error}", [row]) from error
 

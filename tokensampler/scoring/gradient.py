@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.backends.request import Request
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.controlled import Share
 from tokensampler.plan import Outcome, Plan, Status, Want
@@ -86,16 +87,17 @@ def _through_penalties(share: Share, gradient: Floats) -> Floats:
     """Every other edit adds a constant or masks, so only the repetition penalty has a slope."""
     chain = share.engine.chain
 
-    def after(stages: Sequence[Stage | Hook], want: Want, **others: Floats) -> Outcome:
+    def after(stages: Sequence[Stage | Hook], want: Want, request: Request) -> Outcome:
         engine = share.engine.with_parts(chain=Chain(stages, chain.vocab_size))
-        return engine.outcome(dataclasses.replace(share.request, **others), want)
+        return engine.outcome(request, want)
 
     for place, stage in reversed(list(enumerate(chain.links))):
         if not isinstance(stage, RepetitionPenalty):
             continue
-        before = after(chain.links[:place], _DISTRIBUTION)
+        before = after(chain.links[:place], _DISTRIBUTION, share.request)
         marker = PresencePenalty(1, stage.window, penalize_prompt=stage.penalize_prompt)
-        seen = after([marker], Want(scores=True), host=np.zeros_like(gradient)).scores < 0
+        zeros = dataclasses.replace(share.request, host=np.zeros_like(gradient))
+        seen = after([marker], Want(scores=True), zeros).scores < 0
         penalty = Plan([stage._step()]).settings[..., 0, 0].reshape(-1, 1).astype(np.float32)
         if stage.normalized:  # score' = zero + (score - zero) * penalty, with zero the logsumexp
             through_zero = (gradient * seen).sum(axis=1, keepdims=True) * (1 - penalty)

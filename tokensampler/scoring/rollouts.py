@@ -109,7 +109,7 @@ class Rollouts:
         ids = np.minimum(ids[ids >= 0], _NO_TOKEN - 1).tolist()
         generated = int(self._keys[2][row, 0]) if grammar is None and self.real.size else 0
         start = max(len(ids) - generated, 0)
-        track = Track(ids[:start], self.engines[0].chain.controls, grammar)
+        track = Track(ids[:start], self.engines[0].chain, grammar)
         track.append(ids[start:])
         return track
 

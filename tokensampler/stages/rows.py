@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tokensampler.stages.base import Stage
-from tokensampler.typing import Hook, Setting
+from tokensampler.typing import Constraint, Hook, Setting
 
 
 def for_row(name: str, setting: Setting, row: int, rows: int) -> Setting:
@@ -16,7 +16,9 @@ def for_row(name: str, setting: Setting, row: int, rows: int) -> Setting:
     return own
 
 
-def stage_for_row(stage: Stage | Hook, row: int, rows: int) -> Stage | Hook:
+def stage_for_row(
+    stage: Stage | Hook | Constraint, row: int, rows: int
+) -> Stage | Hook | Constraint:
     if not isinstance(stage, Stage):
         return stage
     names = [field.name for field in dataclasses.fields(stage) if "rule" in field.metadata]

@@ -29,9 +29,9 @@ def native_plan(plan: Plan) -> _core.Plan:
 def run(plan: Plan, batch: Batch, want: Want) -> Outcome:
     seed, stream, position = batch.keys.T
     outcome = _core.run(
-        *(native_plan(plan), batch.scores, seed, stream, position, batch.generated),
-        *(batch.history, batch.mask, batch.state, want, None, batch.settings, batch.given),
-    )
+        native_plan(plan), batch.scores, seed, stream, position, batch.generated, batch.history,
+        batch.mask, batch.state, want, None, batch.settings, batch.given,
+    )  # fmt: skip
     if outcome is None:
         raise ValueError("a table of the batch does not fit its scores")
     outcome.token, outcome.status = np.asarray(outcome.token), np.asarray(outcome.status)
