@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tokensampler.arrays import Array, Framework
+from tokensampler.arrays import Array
 from tokensampler.backends.request import Request
 from tokensampler.plan import Batch, Outcome, Plan, Want
 
@@ -18,27 +18,13 @@ class Backend(Protocol):
         """What a hook sees, as `Outcome.tempered_scores` in the request's framework; the status."""
 
 
-class LazyHistory(Protocol):
-    def on_device(self, framework: Framework, like: Array) -> Array:
-        """One request's ids [length] beside `like`, with nothing evaluated."""
-
-
 class Replay(Protocol):
-    """Lazy tokens and statuses for little Python, or None if the call has to go the whole way."""
+    def draw(self, scores: Array, requests: Sequence[Request], logprob: bool) -> Outcome | None:
+        """A lazy outcome for little Python. With None nothing has happened, and `run` has to do it.
 
-    def draw(
-        self,
-        scores: Array,
-        seed: object,
-        stream: object,
-        position: object,
-        past: LazyHistory | None,
-    ) -> Outcome | None:
-        """With `past` there is one row, and its last `position` ids were generated."""
-
-    def draw_rows(
-        self, scores: Array, seeds: Sequence[int], streams: Sequence[int], positions: Sequence[int]
-    ) -> Outcome | None: ...
+        There is one request for all rows of the scores, or a seeded one for each. Its tokens are
+        an `engine.text.Text`, or None if its plan reads none. Its own scores are not used.
+        """
 
 
 class Gpu(Backend, Protocol):
@@ -58,13 +44,13 @@ class Gpu(Backend, Protocol):
         """Why the CPU has to run this call, or None. `asked` is False under "auto"."""
 
     def replay(self, plans: tuple[Plan, ...], asked: bool) -> Replay | None:
-        """For calls on its framework's arrays with no mask."""
+        """For calls on its framework's arrays."""
 
     def run_rows(self, plans: Sequence[Plan], request: Request, want: Want) -> Outcome:
         """As `run`, for scores [rows, V] with a plan for each row and no per-row settings.
 
         The request's seed, stream and position are lists of integers. Its tokens and mask are
-        None, or lists that hold None or a one-dimensional array for each row.
+        None, or lists that hold None, a one-dimensional array or a native history for each row.
         """
 
 

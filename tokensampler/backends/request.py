@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler._core import History
 from tokensampler.arrays import Array, Framework, find_framework, to_numpy
 from tokensampler.caller import warn
 from tokensampler.plan import Batch, Plan
@@ -153,6 +154,8 @@ def keys(seed: Any, stream: Any, position: Any, rows: tuple[int, ...]) -> NDArra
 
 def history(tokens: Any) -> NDArray[np.int64]:
     """Token ids [..., length]. Histories of unequal length are padded on the left with -1."""
+    if isinstance(tokens, History):
+        return tokens.array()
     if isinstance(tokens, list | tuple) and tokens and _is_flat(tokens[0]):
         each = [history(row) for row in tokens]
         longest = max(map(len, each))

@@ -89,18 +89,17 @@ class Engine:
     def replayed(self, request: Request, want: Want | None = None) -> Outcome | None:
         """A GPU's graph, if it has one for this form of request."""
         tokens, kind = request.tokens, type(request.scores)
-        if self.plan is None or want is not None or not (tokens is None or type(tokens) is Text):
+        if self.plan is None or not (want is None or want.logprob):
             return None
-        if request.mask is not None or request.state is not None or request.forced is not None:
+        if request.state is not None or request.forced is not None or request.given is not None:
+            return None
+        if type(tokens) is not Text and (tokens is not None or self.reads_history):
             return None
         if kind not in self._replays:
             if not (found := new_replay(self.backend, (self.plan,), request.framework.name)):
                 return None
             self._replays[kind] = found
-        if tokens is not None and request.generated != request.position:
-            return None
-        key = request.seed, request.stream, request.position
-        return self._replays[kind].draw(request.scores, *key, tokens)
+        return self._replays[kind].draw(request.scores, (request,), want is not None)
 
     def _checked(self, request: Request, want: Want | None) -> Outcome:
         """Any request: its arguments are checked and broadcast, and its hooks are called."""

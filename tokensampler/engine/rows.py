@@ -120,31 +120,30 @@ class Rows:
         scores, requests = self._scores, [self._requests[i] for i in rows]
         if len(rows) < len(self._engines):
             scores = scores[self._framework.from_numpy(np.array(rows), scores)]
-        outcome = None if self._want else self._replayed(rows, scores)
+        plans, want = self._plans(rows), _LOGPROB if self._want else None
+        if len(rows) == 1:  # its engine keeps the graph, however many other requests there are
+            (own,) = requests
+            own = own if own.scores is scores else dataclasses.replace(own, scores=scores)
+            outcome = self._engines[rows[0]].replayed(own, want)
+        else:
+            replay = shared_replay(self._engines[rows[0]].backend, plans, self._framework.name)
+            outcome = replay.draw(scores, requests, want is not None) if replay else None
         if outcome is None:
-            request, plans = self._joined(rows), self._plans(rows)
+            request = self._joined(rows)
             if (name := self._gpu_for(rows, request)) not in GPUS:
                 return False
             request.scores, histories = scores, list(map(history_for, plans, requests))
             request.tokens = histories if any(ids is not None for ids in histories) else None
-            outcome = GPUS[name].run_rows(plans, request, _LOGPROB if self._want else _TOKEN_ONLY)
-            if self._want and self._want.top:
-                self._scores = snapshot(self._scores)
-                for row, own, ids in zip(rows, requests, histories, strict=True):
-                    mask = snapshot(own.mask)  # a control refills its mask at the next step
-                    self._for_the_best[row] = dataclasses.replace(own, tokens=ids, mask=mask)
+            outcome = GPUS[name].run_rows(plans, request, want or _TOKEN_ONLY)
+        if self._want and self._want.top:
+            self._scores = snapshot(self._scores)
+            for row, plan, own in zip(rows, plans, requests, strict=True):
+                ids = history_for(plan, own)
+                ids = own.tokens.recent(plan.reach) if type(ids) is _core.History else ids
+                mask = snapshot(own.mask)  # a control refills its mask at the next step
+                self._for_the_best[row] = dataclasses.replace(own, tokens=ids, mask=mask)
         self.lazy.append(Part(rows, outcome))
         return True
-
-    def _replayed(self, rows: list[int], scores: Array) -> Outcome | None:
-        engine, requests = self._engines[rows[0]], [self._requests[i] for i in rows]
-        if len(rows) == 1:
-            return engine.replayed(dataclasses.replace(requests[0], scores=scores))
-        if any([x.tokens is not None or x.mask is not None for x in requests]):
-            return None
-        replay = shared_replay(engine.backend, self._plans(rows), self._framework.name)
-        keys = zip(*[(x.seed, x.stream, x.position) for x in requests], strict=True)
-        return replay.draw_rows(scores, *keys) if replay else None
 
     def _plans(self, rows: list[int]) -> tuple[Plan, ...]:
         return tuple([self._engines[i].chain.plans[0] for i in rows])

@@ -79,6 +79,12 @@ class Text:
                 framework.queue([scores])
             self._read(len(self.pending))
 
+    def as_it_is(self, framework: Framework, like: Array) -> Array:
+        """All the ids for a GPU, with no wait: the native history, unless some are still lazy."""
+        if self.pending and framework.is_lazy(like):
+            return self.on_device(framework, like)
+        return self.history()
+
     def on_device(self, framework: Framework, like: Array) -> Array:
         """All the ids beside `like`, with nothing evaluated. Only the new ones are copied there."""
         parts = [self._on_device] if type(self._on_device) is type(like) else []

@@ -80,7 +80,7 @@ class GpuCall:
         inputs = [self.scores, *self.keys]
         if schedule.has_edits:
             mask = launcher.constant(sequence.NO_MASK) if self.mask is None else self.mask
-            inputs += mask, self.recent, self.generated, self.forced
+            inputs += self.generated, mask, self.recent, self.forced
         inputs += map(self._per_row, program.tables(schedule, self.recent.shape[1], tempered))
         found = launcher.run(sequence.run, schedule, *inputs, reuse=True)
         return dict(zip(results, found, strict=True))

@@ -84,7 +84,7 @@ _SURVEYED = "scores program lane_keys summaries"
 RECALL = Kernel("recall", "history widths", "recent")
 EDIT = Kernel(
     "edit",
-    "scores program edits mask recent generated forced earlier",
+    "scores program edits generated mask recent forced earlier",
     "edited lane_keys summaries",
 )
 SURVEY = Kernel("survey", "scores program", "lane_keys summaries")

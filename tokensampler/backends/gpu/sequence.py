@@ -142,8 +142,8 @@ def run(launcher: Launcher, schedule: Schedule, scores: Array, *tables: Array) -
     """The schedule's results.
 
     Args:
-        tables: seeds, streams and positions. Then, if any phase has edits, the mask, the recent
-            tokens, how many were generated (as positions) and the forced ids. Then for each phase
+        tables: seeds, streams and positions. Then, if any phase has edits, how many tokens were
+            generated, the mask, the recent tokens and the forced ids. Then for each phase
             its program, and its edits if it has any.
     """
     rest, results, found = iter(tables[3:]), schedule.results, {}

@@ -3,6 +3,7 @@
 A table is [m, width] and, as in `Batch`, its m rows serve m equal runs of the rows of scores.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from tokensampler.backends.gpu import sequence
 from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
 from tokensampler.backends.gpu.launcher import Launcher, Shape
 from tokensampler.backends.gpu.thoughts import NO_TOKEN, HostIds, ThoughtLimit, last_ids
+
+_NO_IDS = np.empty(0, np.int64)
 
 
 def lined_up(launcher: Launcher, name: str, table: Array, outer: Shape, rows: Shape) -> Array:
@@ -75,15 +78,22 @@ def recalled(launcher: Launcher, history: Array, window: int) -> Array:
 def recent_table(launcher: Launcher, each: Sequence[Any], windows: Sequence[int]) -> Array:
     """The same from a history or None for each row. Those all on the host need no dispatch."""
     pairs, window = list(zip(each, windows, strict=True)), max(windows)
-    if any(size and launcher.holds(ids) for ids, size in pairs):
+    if any([size and launcher.holds(ids) for ids, size in pairs]):
         rows = [_history(launcher, ids if size else None, size) for ids, size in pairs]
         return recalled(launcher, launcher.widened(launcher.stacked(rows, NO_TOKEN), -1), window)
-    ends = {i: last_ids(host_ids(ids), size) for i, (ids, size) in enumerate(pairs) if size}
-    width = sequence.recall_width(max(map(len, ends.values())), window)
-    table = np.full((len(pairs), width), NO_TOKEN, np.int64)
-    for i, ids in ends.items():
-        table[i, : len(ids)] = ids[::-1]
-    return launcher.upload(table)
+    ends = [last_ids(host_ids(ids), size)[::-1] if size else _NO_IDS for ids, size in pairs]
+    width = sequence.recall_width(max(map(len, ends)), window)
+    return launcher.upload(_padded(ends, width, NO_TOKEN))
+
+
+def _padded(rows: Sequence[NDArray[Any]], width: int, fill: int) -> NDArray[Any]:
+    """A table of arrays of one dtype, each cut or padded on the right to this width."""
+    if len(rows) == 1 and len(rows[0]) == width:
+        return rows[0][None]
+    table = np.empty((len(rows), width), rows[0].dtype)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)], padded[len(row) :] = row[:width], fill
+    return table
 
 
 def forced_table(
@@ -121,17 +131,15 @@ def mask_table(launcher: Launcher, mask: Any, rows: Shape, size: int) -> Array:
 def masks_table(launcher: Launcher, each: Sequence[Any], size: int) -> Array:
     """The same from a mask or None for each row. If all are on the host, they go up as one."""
     width = max(-(-size // 32), PADDED_WIDTH)
+    each = [_everything(width) if mask is None else mask for mask in each]
     if any(map(launcher.holds, each)):
-        everything = np.full(width, -1, np.int32)
-        rows = [_mask(launcher, everything if mask is None else mask, size) for mask in each]
-        return launcher.widened(launcher.stacked(rows, 0), 0)
-    table = np.zeros((len(each), width), np.uint32)
-    for row, mask in zip(table, each, strict=True):
-        if mask is None:
-            row.fill(0xFFFF_FFFF)
-        else:
-            row[: len(mask)] = _host_mask(mask, size)[:width]
-    return launcher.upload(table)
+        return launcher.widened(launcher.stacked([_mask(launcher, x, size) for x in each], 0), 0)
+    return launcher.upload(_padded([_host_mask(mask, size) for mask in each], width, 0))
+
+
+@functools.lru_cache(maxsize=4)
+def _everything(width: int) -> NDArray[np.int32]:
+    return np.full(width, -1, np.int32)
 
 
 def key_tables(
@@ -139,12 +147,14 @@ def key_tables(
 ) -> list[Array]:
     """Seeds, streams and positions as in `request.keys`, for `seed_in` and its like in integers.h.
 
-    The values of arrays on the GPU are not read, so their range is not checked.
+    The positions also serve as counts. The range of arrays on the GPU is not checked.
     """
     number = 0 if stream is None and math.prod(rows) == 1 else stream
     is_one_key = type(seed) is type(number) is type(position) is int
     if is_one_key and (seed | position) >> 64 == number >> 32 == 0:
-        words = np.array([(seed, number, position, 0, 0, 0, 0, 0)], np.uint64)  # a loop's usual key
+        words = np.array(
+            [(seed, number, position, position, 0, 0, 0, 0)], np.uint64
+        )  # a loop's usual key
         return [launcher.upload(words)] * 3
     given = {"seed": seed, "stream": stream, "position": position}
     on_gpu = {name: x for name, x in given.items() if _holds_integers(launcher, x)}
@@ -152,7 +162,7 @@ def key_tables(
     given |= {name: np.broadcast_to(np.uint64(0), tuple(x.shape)) for name, x in on_gpu.items()}
     keys = request.keys(given["seed"], given["stream"], given["position"], rows)
     words = np.zeros((len(keys), PADDED_WIDTH), np.uint64)
-    words[:, :3] = keys
+    words[:, :3], words[:, 3] = keys, keys[:, 2]
     tables = dict.fromkeys(given, launcher.upload(words))
     for name, values in on_gpu.items():
         outer = request.check_spans(name, tuple(values.shape), rows)

@@ -9,7 +9,7 @@ from tokensampler.backends.gpu.backend import GpuBackend
 from tokensampler.backends.gpu.launcher import Launcher
 from tokensampler.backends.metal import device
 from tokensampler.backends.metal.launcher import LAUNCHER
-from tokensampler.backends.metal.replay import Replay
+from tokensampler.backends.metal.replay import MetalReplay
 from tokensampler.backends.request import Request
 from tokensampler.plan import Plan
 
@@ -36,8 +36,8 @@ class Metal(GpuBackend):
     def launcher_for(self, scores: Array) -> Launcher:
         return LAUNCHER
 
-    def replay(self, plans: tuple[Plan, ...], asked: bool) -> Replay:
-        return Replay(self, plans, asked)
+    def replay(self, plans: tuple[Plan, ...], asked: bool) -> MetalReplay:
+        return MetalReplay(self, plans, asked)
 
     def seeded(self, request: Request, is_random: bool, counts: bool) -> Request:
         """A transformed function is traced once, so it would repeat what Python supplied then."""

@@ -75,6 +75,8 @@ class MetalLauncher:
         return mx.concatenate([table, mx.full(shape, fill, table.dtype)], axis=1)
 
     def stacked(self, rows: Sequence[Array], fill: int) -> Array:
+        if len(rows) == 1:
+            return rows[0].reshape(1, len(rows[0]))
         mx, width = mlx(), max(map(len, rows))
         padding = mx.full((width,), fill, rows[0].dtype)
         parts = [part for row in rows for part in (row, padding[len(row) :]) if len(part)]

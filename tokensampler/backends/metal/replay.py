@@ -1,4 +1,4 @@
-"""The call that a generation loop makes again and again, with all but its key worked out once."""
+"""The step that a loop takes again and again, with all but its tables worked out once."""
 
 import math
 import threading
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokensampler.arrays import Array, dtype_name, framework_of
+from tokensampler.arrays import Array, dtype_name
 from tokensampler.arrays.tracing import is_traced, mlx
-from tokensampler.backends.base import Gpu, LazyHistory
+from tokensampler.backends.base import Gpu
 from tokensampler.backends.gpu import sequence, tables
 from tokensampler.backends.gpu.kernel import FORMATS, PADDED_WIDTH
 from tokensampler.backends.gpu.launcher import Function, Launcher
@@ -19,7 +19,7 @@ from tokensampler.backends.gpu.sequence import Schedule
 from tokensampler.backends.metal import device
 from tokensampler.backends.metal.launcher import LAUNCHER, MOST_GRAPHS
 from tokensampler.backends.request import Request
-from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Plan, Want
+from tokensampler.plan import Outcome, Plan, Want
 
 
 class _Ready(NamedTuple):
@@ -34,134 +34,148 @@ class _OfThread(threading.local):
         self.ready: dict[object, _Ready | None] = {}
 
 
-class Replay:
-    """For one plan, or a plan for each row. It takes no mask and no lazy key.
+class _Form(NamedTuple):
+    """All that a graph depends on, besides the plans and the scores."""
 
-    Where it gives None, the call has to go the whole way, and nothing has happened.
-    """
+    numbered: bool  # the rows get the streams 0, 1, 2 and so on
+    logprob: bool
+    has_mask: bool
+    recent_width: int
+
+
+class MetalReplay:
+    """A `Replay` of compiled graphs, for one plan or for a plan for each row."""
 
     def __init__(self, gpu: Gpu, plans: tuple[Plan, ...], asked: bool) -> None:
         self._gpu, self._plans, self._asked = gpu, plans, asked
-        self._mx, self._framework = mlx(), framework_of(mlx().array(0))
-        self._program = program_for(plans)
-        self._thread = _OfThread()
+        self._mx, self._program, self._thread = mlx(), program_for(plans), _OfThread()
+        self._no_mask = LAUNCHER.constant(sequence.NO_MASK)
+        self._no_tokens = LAUNCHER.constant(sequence.NO_TOKENS)
+        self._has_edits = any(phase.needs.edits for phase in self._program.phases)
 
-    def draw(
-        self,
-        scores: Array,
-        seed: object,
-        stream: object,
-        position: object,
-        past: LazyHistory | None,
-    ) -> Outcome | None:
-        number = 0 if stream is None else stream
-        if type(number) is not int or type(position) is not int or number >> 32 or position >> 64:
+    def draw(self, scores: Array, requests: Sequence[Request], logprob: bool) -> Outcome | None:
+        if not (self._asked or self._mx.default_device() == device.find()):
             return None
-        if seed is not None and (type(seed) is not int or seed >> 64):
+        words = _key_words(requests)
+        past = None if words is None or self._program.lacking else self._past(scores, requests)
+        if words is None or past is None:
             return None
-        if past is not None:
-            return None if seed is None else self._draw_after(past, scores, seed, number, position)
-        ready = None if self._program.counts else self._find(scores, stream is None)
+        first, has_mask = requests[0], bool(past) and past[0] is not self._no_mask
+        form = first.stream is None, logprob, has_mask, past[1].shape[1] if past else 0
+        ready = self._find(scores, first, form)
         if ready is None:
             return None
         if ready.keys is not None:
-            outcome = _replayed(ready, scores, ready.keys)
+            outcome = _replayed(ready, scores, ready.keys, past)
             # An unseeded call moves the generator even so, which later seeds depend on.
-            return None if outcome and seed is None and self._take_seed() is None else outcome
-        if seed is None and (is_traced(scores) or (seed := self._take_seed()) is None):
-            return None
-        return _replayed(ready, scores, self._mx.array(_words(seed, number, position)))
+            return None if outcome and first.seed is None and _seed_for(first) is None else outcome
+        if first.seed is None:
+            if is_traced(scores) or (seed := _seed_for(first)) is None:
+                return None
+            words[0] = seed
+        return _replayed(ready, scores, self._mx.array(words), past)
 
-    def draw_rows(
-        self, scores: Array, seeds: Sequence[int], streams: Sequence[int], positions: Sequence[int]
-    ) -> Outcome | None:
-        ready = self._find(scores, False)
-        if ready is None:
+    def _past(self, scores: Array, requests: Sequence[Request]) -> tuple[Array, ...] | None:
+        """The tables of masks, recent tokens and forced ids, if the kernels read any of them."""
+        program, mask, recent, forced = (
+            self._program,
+            self._no_mask,
+            self._no_tokens,
+            self._no_tokens,
+        )
+        masks = [x.mask for x in requests if x.mask is not None]
+        if not (masks or self._has_edits):
+            return ()
+        if not all([type(words) is np.ndarray and words.ndim == 1 for words in masks]):
             return None
-        words = array("Q")
-        for key in zip(seeds, streams, positions, strict=True):
-            words += _words(*key)
-        return _replayed(ready, scores, self._mx.array(words))
+        if masks:
+            mask = tables.masks_table(LAUNCHER, [x.mask for x in requests], scores.shape[-1])
+        if program.window or program.most_limits:
+            if len(program.windows) != len(requests):  # one request has settings for each row
+                return None
+            each = [x.tokens and x.tokens.as_it_is(x.framework, scores) for x in requests]
+            if program.window:
+                recent = tables.recent_table(LAUNCHER, each, program.windows)
+            if program.most_limits:
+                forced = tables.forced_table(LAUNCHER, each, program.limits, scores.shape[-1])
+        return mask, recent, forced
 
-    def _draw_after(self, past: LazyHistory, scores: Array, *key: int) -> Outcome | None:
-        if not self._find(scores, False, PADDED_WIDTH):  # then the ids are not wanted on the GPU
-            return None
-        ids = LAUNCHER.widened(tables.flat(past.on_device(self._framework, scores)), -1)
-        width = sequence.recall_width(ids.shape[1], self._program.window)
-        ready = self._find(scores, False, width)
-        if ready is None or is_traced(scores, ids):
-            return None
-        words = self._mx.array(_words(*key))
-        return _replayed(ready, scores, words, *sequence.recall(LAUNCHER, width, ids))
-
-    def _take_seed(self) -> int | None:
-        try:
-            return self._framework.fresh_seed()
-        except ValueError:  # the generator's state is traced
-            return None
-
-    def _find(self, scores: Array, numbered: bool, width: int = 0) -> _Ready | None:
-        """`width` is that of the recalled history, or 0 without one."""
-        if not (self._asked or self._mx.default_device() == device.find()):
-            return None
-        known, key = self._thread.ready, (scores.shape, scores.dtype, numbered, width)
+    def _find(
+        self, scores: Array, first: Request, form: tuple[bool, bool, bool, int]
+    ) -> _Ready | None:
+        known, key = self._thread.ready, (scores.shape, scores.dtype, form)
         try:
             return known[key]
         except KeyError:
             if len(known) >= MOST_GRAPHS:
                 known.clear()
-            return known.setdefault(key, self._prepare(scores, numbered, width))
+            return known.setdefault(key, self._prepare(scores, first, _Form(*form)))
 
-    def _prepare(self, scores: Array, numbered: bool, width: int) -> _Ready | None:
+    def _prepare(self, scores: Array, first: Request, form: _Form) -> _Ready | None:
         program, shape = self._program, scores.shape
-        if not (shape and scores.size and shape[-1] < VOCABULARY_LIMIT):
+        if not scores.size or dtype_name(scores) not in FORMATS:
             return None
-        if dtype_name(scores) not in FORMATS or program.shape not in ((), shape[:-1]):
+        request = Request(scores, first.framework, mask=self._no_mask if form.has_mask else None)
+        want = Want(mass=form.logprob, logprob=form.logprob)
+        if program.shape not in ((), shape[:-1]):
             return None
-        request = Request(scores, self._framework)
-        if program.lacking or program.most_limits or bool(program.window) != bool(width):
+        if self._gpu.declines(self._plans, request, want, self._asked):
             return None
-        if self._gpu.declines(self._plans, request, Want(), self._asked):
-            return None
-        schedule = program.schedule(False, ("tokens", "statuses"))
-        programs = [LAUNCHER.constant(table) for table in program.tables(schedule, width, False)]
-        how = schedule, numbered and program.is_random
-        graph = LAUNCHER.graph(_draw, how, shape, (width,), *(table.shape for table in programs))
-        keys = None if program.is_random else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
-        return _Ready(graph, programs, keys, LAUNCHER.graphs.builds)
+        results = ("tokens", "statuses", *["logprobs"] * form.logprob)
+        schedule = program.schedule(form.has_mask, results)
+        programs = list(map(LAUNCHER.constant, program.tables(schedule, form.recent_width, False)))
+        how = schedule, form.numbered and program.is_random
+        shapes = shape, (form.recent_width,), *(table.shape for table in programs)
+        reads_keys = program.is_random or program.counts
+        keys = None if reads_keys else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
+        return _Ready(LAUNCHER.graph(_draw, how, *shapes), programs, keys, LAUNCHER.graphs.builds)
 
 
-def _words(seed: int, stream: int, position: int) -> "array[int]":
-    """One row of a table of keys."""
-    return array("Q", (seed, stream, position, 0, 0, 0, 0, 0))
+def _key_words(requests: Sequence[Request]) -> "array[int] | None":
+    """The rows of a table of keys, as integers.h reads them, if all are integers in range."""
+    words = array("Q")
+    for request in requests:
+        seed, stream, position = request.seed, request.stream, request.position
+        seed, stream = 0 if seed is None else seed, 0 if stream is None else stream
+        generated = position if request.generated is None else request.generated
+        if not type(seed) is type(stream) is type(position) is type(generated) is int:
+            return None
+        if (seed | position | generated) >> 64 or stream >> 32:
+            return None
+        words.extend((seed, stream, position, generated, 0, 0, 0, 0))
+    return words
 
 
-def _replayed(ready: _Ready, scores: Array, words: Array, *recent: Array) -> Outcome | None:
+def _seed_for(request: Request) -> int | None:
+    try:
+        return request.framework.fresh_seed()
+    except ValueError:  # the generator's state is traced
+        return None
+
+
+def _replayed(ready: _Ready, scores: Array, words: Array, past: Sequence[Array]) -> Outcome | None:
     graph, programs, _, builds = ready
-    token, status, receipt = graph(scores, words, *recent, *programs)
-    if builds:  # as it always does for traced scores
+    receipt, token, status, *logprob = graph(scores, words, *past, *programs)
+    if builds:  # as it always does for traced inputs
         builds.clear()
-        if is_traced(scores):
+        if is_traced(scores, *past):
             return None
-    return Outcome(token, status, receipt=receipt)
+    return Outcome(token, status, logprob=logprob[0] if logprob else None, receipt=receipt)
 
 
 def _draw(
     launcher: Launcher, how: tuple[Schedule, bool], scores: Array, words: Array, *others: Array
 ) -> list[Array]:
-    """The token, the status, and the table of keys, which serves as a receipt."""
+    """The table of keys, which serves as a receipt, and then the schedule's results."""
     (schedule, numbered), rows = how, scores.shape[:-1]
     streams = keys = words.reshape(-1, PADDED_WIDTH)
     if numbered and math.prod(rows) > 1:
         numbers = np.arange(math.prod(rows), dtype=np.uint64)
         streams = launcher.upload(numbers[:, None].repeat(PADDED_WIDTH, axis=1))
     table = launcher.widened(tables.flat(scores), -np.inf)
-    if schedule.has_edits:  # the position is also the number of tokens generated
-        nothing = launcher.constant(sequence.NO_TOKENS)
-        recent, *rest = others if schedule.has_history else (nothing, *others)
-        others = launcher.constant(sequence.NO_MASK), recent, keys, nothing, *rest
-    token, status = sequence.run(launcher, schedule, table, keys, streams, keys, *others)
+    counts = [keys] if schedule.has_edits else []
+    found = sequence.run(launcher, schedule, table, keys, streams, keys, *counts, *others)
     if len(rows) != 1:
-        status = status.reshape(rows)
-        token = mlx().depends(token.reshape(rows), status)
-    return [token, status, keys]
+        token, status, *logprob = (result.reshape(rows) for result in found)
+        found = [mlx().depends(token, status), status, *logprob]
+    return [keys, *found]

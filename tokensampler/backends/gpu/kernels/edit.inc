@@ -11,7 +11,7 @@ const ts::Editor editor = {group,
                            ts::entry_of(place, edits, edits_shape).values,
                            ts::entry_of(place, mask, mask_shape),
                            ts::entry_of(place, recent, recent_shape),
-                           ts::position_in(ts::entry_of(place, generated, generated_shape)),
+                           ts::count_in(ts::entry_of(place, generated, generated_shape)),
                            ts::entry_of(place, forced, forced_shape).values,
                            marks};
 const bool ended = ts::has_ended(ts::entry_of(place, earlier, earlier_shape).values[0]);

@@ -22,10 +22,12 @@ TS_FUNCTION u32 bit_length(u64 value) {
                                : 32 - leading_zeros(u32(value));
 }
 
-// One table can hold seeds, streams and positions, in this order. One of one column has only that.
+// One table can hold seeds, streams, positions and counts of generated tokens, in this order. One
+// of one column has only that.
 TS_FUNCTION u64 seed_in(Entry<u64> keys) { return keys.values[0]; }
 TS_FUNCTION u32 stream_in(Entry<u64> keys) { return u32(keys.values[lesser(1u, keys.width - 1)]); }
 TS_FUNCTION u64 position_in(Entry<u64> keys) { return keys.values[lesser(2u, keys.width - 1)]; }
+TS_FUNCTION u64 count_in(Entry<u64> keys) { return keys.values[lesser(3u, keys.width - 1)]; }
 
 // The high 64 bits of a 128-bit product.
 TS_FUNCTION u64 mulhi64(u64 a, u64 b) {
