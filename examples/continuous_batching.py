@@ -33,17 +33,12 @@ def serve(requests, batch_size):
     while waiting or running:
         while waiting and len(running) < batch_size:
             running.append(waiting.pop(0))
-        try:
-            tokens = ts.step(running, model(running))
-        except ts.InvalidScoresError as error:
-            # No generation has moved, so the others can take this step again.
-            failed.update(running[row] for row in error.rows)
-            running = [each for each in running if each not in failed]
-            continue
+        result = ts.draw_batch(running, model(running))
+        failed.update(running[row] for row in result.errors)  # the other rows have moved on
         running = [
             each
-            for each, token in zip(running, tokens, strict=True)
-            if token != END and each.position < MAX_TOKENS
+            for each, token in zip(running, result.token, strict=True)
+            if each not in failed and token != END and each.position < MAX_TOKENS
         ]
     return [None if each in failed else each.tokens for each in generations]
 
