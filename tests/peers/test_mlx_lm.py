@@ -9,7 +9,7 @@ from tests.peers.compare import assert_same, likely_history, softmax, with_ties
 mx = pytest.importorskip("mlx.core")
 sample_utils = pytest.importorskip("mlx_lm.sample_utils")
 
-from tokensampler.mlx_lm.presets import make_sampler  # noqa: E402
+from tokensampler.mlx_lm import make_sampler  # noqa: E402
 
 SETTINGS = [
     dict(temp=0.7),
@@ -90,7 +90,8 @@ def test_signature():
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
 
-    assert outline(make_sampler) == outline(sample_utils.make_sampler)
+    positional = [each for each in outline(make_sampler) if each[1].name != "KEYWORD_ONLY"]
+    assert positional == outline(sample_utils.make_sampler)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,13 @@ def test_off_values(off, theirs):
     scores = mx.log(mx.array([[0.4, 0.3, 0.2, 0.1]]))
     np.testing.assert_allclose(theirs(scores, temp=1.0, **off), [[0.4, 0.3, 0.2, 0.1]], rtol=1e-6)
     assert make_sampler(temp=1.0, **off).stages == ()
+
+
+def test_an_xtc_threshold_of_0_leaves_the_least_likely_token(theirs):
+    scores = mx.log(mx.array([[0.9, 1e-12, 0.0, 0.1]]))
+    settings = dict(temp=1.0, xtc_probability=1.0, xtc_threshold=0.0)
+    assert make_sampler(**settings).probs(scores).tolist() == [[0, 1, 0, 0]]
+    assert theirs(scores, **settings).tolist() == [[0, 1, 0, 0]]
 
 
 def test_temperature_0_overrides_xtc():
@@ -131,7 +139,7 @@ def test_mx_random_seed_repeats_the_tokens():
         (dict(temp=1.0, top_p=float("nan")), "top_p"),
         (dict(temp=1.0, top_k="5"), "top_k"),
         (dict(temp=1.0, min_p=-0.1), "min_p"),
-        (dict(temp=1.0, xtc_probability=0.5, xtc_threshold=0.0), "xtc_threshold"),
+        (dict(temp=1.0, xtc_probability=0.5, xtc_threshold=-0.1), "xtc_threshold"),
     ],
 )
 def test_bad_settings_are_refused_at_once(settings, name):

@@ -10,6 +10,7 @@ from tokensampler import __version__
 from tokensampler.cli.errors import CommandError, Parser, one_line
 
 _COMMANDS = {
+    "run": "run a program that is built on mlx-lm or mlx-vlm, with this sampler in it",
     "generate": "stream text from a model through mlx-lm",
     "serve": "serve a model through the OpenAI API, with mlx-lm",
     "check": "check the back ends on this machine, or the sampler on a model's scores",
@@ -33,11 +34,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args, others = parser.parse_known_args(argv)
+    ours = _own_count(argv)
+    args, others = parser.parse_known_args(argv[:ours])
     if others and args.command not in _PASSES_FLAGS_ON:
         commands.choices[args.command].error(f"unrecognized arguments: {' '.join(others)}")
-    args.other_flags = others
+    args.other_flags = [*others, *argv[ours:]]
     return args
+
+
+def _own_count(argv: Sequence[str]) -> int:
+    """What follows the target of `run` is the target's. argparse would read it, and drop a `--`."""
+    words = [place for place, word in enumerate(argv) if not word.startswith("-")]
+    return words[1] + 1 if len(words) > 1 and argv[0] == "run" else len(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,9 +56,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"tokensampler {args.command}: error: {one_line(str(error))}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # the reader has left, as `head` does: give the last flush a home
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        if args.command == "run":  # the program ends as it would without us
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            print(file=sys.stderr)
+            return 130
+        # The reader has left, as `head` does: give the last flush a home.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

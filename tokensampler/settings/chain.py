@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tokensampler import stages
 from tokensampler.operations import Kind
 from tokensampler.settings.dialects import ORDERS, Dialect
@@ -70,8 +72,17 @@ class _Builder:
                 with self._settings.blaming(name):
                     stage = self._stage(name, value)
                 if stage is not None and not stage._is_off():
-                    chain.append(stage)
+                    is_tempered = name == "p_less" and self._dialect.tempers_p_less
+                    chain += self._tempered(stage) if is_tempered else [stage]
         return chain
+
+    def _tempered(self, cut: Stage) -> list[Stage]:
+        """The cut between the temperature and its inverse. Neither changes the scores."""
+        given = np.array(self._get("temperature"), np.float64)
+        scale = np.where(given > 0, given, 1)  # a greedy row has no inverse, and needs none
+        if (scale == 1).all():
+            return [cut]
+        return [stages.Temperature(scale.tolist()), cut, stages.Temperature((1 / scale).tolist())]
 
     def _order(self) -> list[str]:
         order = self._dialect.order

@@ -36,6 +36,7 @@ class Dialect:
         unsupported: settings that no stage follows, each with the values that mean off.
         greedy_skips_cuts: at a temperature of 0, no cut runs.
         mirostat_runs_alone: under Mirostat, none of `samplers` runs but a plain temperature.
+        tempers_p_less: p-less measures the tempered scores, though the temperature runs later.
         xtc_spares_newline: and the end tokens, both as the tokenizer has them.
         is_one_row: no setting may have a value for each row.
     """
@@ -49,6 +50,7 @@ class Dialect:
     unsupported: Mapping[str, tuple[object, ...]] = dataclasses.field(default_factory=dict)
     greedy_skips_cuts: bool = False
     mirostat_runs_alone: bool = False
+    tempers_p_less: bool = False
     xtc_spares_newline: bool = False
     is_one_row: bool = False
 
@@ -132,11 +134,12 @@ MLX_LM = Dialect(
         Span("top_p typical_p", 1, math.inf),
         Span(f"repetition_penalty {_CONTEXT_SIZES}", 0, 0),
         Span("min_p_keeps", -math.inf, 0),
-        Span("xtc_threshold", 0, 0, 0),
+        Span("xtc_threshold", 0, 0, 2.0**-126),  # any probability that float32 tells from 0
     ),
     defaults={"temperature": 0},
     fields=_MLX_LM_FIELDS,
     greedy_skips_cuts=True,
+    tempers_p_less=True,
 )
 
 _VLLM_UNSUPPORTED = {"watermarking": (False,), "logits_processors": ([],)}
