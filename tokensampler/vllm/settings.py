@@ -17,7 +17,7 @@ _LONGEST_TEXT = 1 << 22
 _MOST_STAGES = 64
 _STAGES = {
     name: kind
-    for name in ts.__all__
+    for name in dir(ts)
     if isinstance(kind := getattr(ts, name), type) and ts.Stage in kind.__mro__[1:]
 }
 _OPTIONS = ("vocab_size", "backend", "on_invalid")
