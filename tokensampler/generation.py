@@ -17,12 +17,12 @@ from tokensampler.arrays import (
     tokens_like,
 )
 from tokensampler.backends.request import Request, one_key
+from tokensampler.backends.text import LazyIds
 from tokensampler.engine import drafts
 from tokensampler.engine.choice import stays_on_cpu
 from tokensampler.engine.engine import Engine, plain_logprob
 from tokensampler.engine.explain import explain
 from tokensampler.engine.handles import eagerly, is_compiling
-from tokensampler.engine.text import LazyIds
 from tokensampler.engine.track import Track
 from tokensampler.results.draw import Draw, make_draw, want_for
 from tokensampler.results.explanation import Explanation

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from tokensampler.arrays import Array, Framework, adopted, checked_framework, snapshot
 from tokensampler.backends.request import Request
+from tokensampler.backends.text import LazyIds
 from tokensampler.engine import invalid
 from tokensampler.engine.engine import plain_logprob
 from tokensampler.engine.handles import eagerly, is_compiling
 from tokensampler.engine.masks import masks_for_rows
 from tokensampler.engine.rows import Rows
-from tokensampler.engine.text import LazyIds
 from tokensampler.generation import Generation
 from tokensampler.plan import Want
 from tokensampler.results.draw import BatchDraw, filled, make_draw, want_for
@@ -90,7 +91,7 @@ class _BatchStep:
         except BaseException:
             for generation, request in zip(generations, requests, strict=True):
                 if request:
-                    generation._track.go_back_to(request.position)
+                    generation._track.go_back_to(request.key().position)
             raise
 
     def _requests(self, mask: Array) -> list[Request | None]:
@@ -154,9 +155,9 @@ class _BatchStep:
         if self._all_or_nothing and self._errors:
             raise invalid.as_one(self._errors)
 
-    def result(self, logprobs: int | None, model_logprob: bool) -> BatchDraw[Array]:
+    def result(self, logprobs: int | None, model_logprob: bool) -> BatchDraw[Any]:
         rows, scores, framework = self.rows, self._scores, self._framework
-        result: BatchDraw[Array]
+        result: BatchDraw[Any]
         if not rows.lazy:
             host = rows.host
             result = filled(BatchDraw(host.token, host.status, host.state), host, scores, logprobs)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from tokensampler.arrays.base import Array as Array
 from tokensampler.arrays.base import Framework as Framework
+from tokensampler.arrays.base import MlxArray as MlxArray
+from tokensampler.arrays.base import Tensor as Tensor
 from tokensampler.arrays.dtensor import Distributed, is_distributed
 from tokensampler.arrays.mlx import MLX
 from tokensampler.arrays.numpy import NUMPY as NUMPY

@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays.base import Array, Framework
+from tokensampler.arrays.base import Array, Framework, MlxArray, Tensor
 from tokensampler.arrays.tracing import is_scheduled
 
 MOST_CALLS = 256  # that wait in a backlog; the oldest are dropped
@@ -41,8 +41,8 @@ class MlxBacklog(threading.local, Generic[Label]):
 
     def __init__(self, mx: ModuleType) -> None:
         self._mx, self._zero = mx, mx.array(0)
-        self.running: Sequence[tuple[Array, Array, Label]] = ()
-        self.building: deque[tuple[Array, Array, Label]] = deque(maxlen=MOST_CALLS)
+        self.running: Sequence[tuple[MlxArray, MlxArray, Label]] = ()
+        self.building: deque[tuple[MlxArray, MlxArray, Label]] = deque(maxlen=MOST_CALLS)
         self._end = 0  # of `building`: the first and the last call take turns to be asked about
 
     def exchange(
@@ -74,7 +74,7 @@ class CudaBacklog(threading.local, Generic[Label]):
 
     def __init__(self, torch: ModuleType) -> None:
         self._torch = torch
-        self.waiting: deque[tuple[Any, Array, Label]] = deque(maxlen=MOST_CALLS)
+        self.waiting: deque[tuple[Any, Tensor, Label]] = deque(maxlen=MOST_CALLS)
 
     def exchange(
         self, token: Array, status: Array, label: Label, receipt: Array = None

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-Array: TypeAlias = Any
+if TYPE_CHECKING:
+    import mlx.core as mx
+    import torch
+
+Tensor: TypeAlias = "torch.Tensor"
+MlxArray: TypeAlias = "mx.array"
+Array: TypeAlias = "NDArray[Any] | Tensor | MlxArray"
 """A NumPy, torch or MLX array, inside the package. The public type is in `typing.py`."""
 
 LARGE_OFFSET = 2.0**14  # from here on, neighbouring float32 scores are 0.2% apart in probability

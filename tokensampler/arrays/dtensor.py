@@ -5,24 +5,24 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tokensampler.arrays.base import Array
+from tokensampler.arrays.base import Array, Tensor
 from tokensampler.arrays.torch import Torch
 
 
 class Distributed(Torch):
     """The tensors of one device mesh, all of whose ranks have to make the same calls."""
 
-    def __init__(self, torch: ModuleType, like: Array) -> None:
+    def __init__(self, torch: ModuleType, like: Tensor) -> None:
         super().__init__(torch)
         self._mesh = like.device_mesh
 
-    def read(self, scores: Array) -> NDArray[Any]:
+    def read(self, scores: Tensor) -> NDArray[Any]:
         return super().read(gathered(scores.detach()))
 
-    def float32_copy(self, scores: Array) -> Array:
+    def float32_copy(self, scores: Tensor) -> Array:
         return super().float32_copy(gathered(scores.detach()))
 
-    def to_numpy(self, values: Array) -> NDArray[Any]:
+    def to_numpy(self, values: Tensor) -> NDArray[Any]:
         return super().to_numpy(gathered(values.detach()))
 
     def fresh_seed(self) -> int:
@@ -39,6 +39,6 @@ def is_distributed(tensor: object) -> bool:
     return hasattr(type(tensor), "full_tensor")
 
 
-def gathered(tensor: Array) -> Array:
+def gathered(tensor: Tensor) -> Array:
     """The whole of a DTensor, through which gradients flow. Any other array is as it was."""
     return tensor.full_tensor() if is_distributed(tensor) else tensor

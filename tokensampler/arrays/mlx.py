@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokensampler import _core
 from tokensampler.arrays import tracing
 from tokensampler.arrays.backlog import MlxBacklog
-from tokensampler.arrays.base import Array, rebased, wrong_dtype
+from tokensampler.arrays.base import Array, MlxArray, rebased, wrong_dtype
 from tokensampler.arrays.numpy import NUMPY
 
 
@@ -33,7 +33,7 @@ class MLX:
                 "mx.compile or mx.vmap: make it outside the transformed function"
             ) from error
 
-    def read(self, scores: Array) -> NDArray[Any]:
+    def read(self, scores: MlxArray) -> NDArray[Any]:
         self.evaluate(scores)
         view = memoryview(scores)
         if view.format in ("f", "e"):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.arrays.backlog import CudaBacklog
-from tokensampler.arrays.base import Array, rebased, wrong_dtype
+from tokensampler.arrays.base import Array, Tensor, rebased, wrong_dtype
 from tokensampler.arrays.numpy import NUMPY
 
 
@@ -19,7 +19,7 @@ class Torch:
     def __init__(self, torch: ModuleType) -> None:
         self.torch = torch
 
-    def read(self, scores: Array) -> NDArray[Any]:
+    def read(self, scores: Tensor) -> NDArray[Any]:
         torch, dtype = self.torch, scores.dtype
         if scores.requires_grad or not scores.is_cpu:
             scores = scores.detach().cpu()
@@ -31,7 +31,7 @@ class Torch:
             scores = self.float32_copy(scores)
         return scores.numpy()  # type: ignore[no-any-return]
 
-    def float32_copy(self, scores: Array) -> Array:
+    def float32_copy(self, scores: Tensor) -> Array:
         if scores.is_complex():
             raise wrong_dtype(scores.dtype)
         torch, scores = self.torch, scores.detach()
@@ -40,10 +40,10 @@ class Torch:
             scores = rebased(torch, scores, scores.float().double(), row_max)
         return scores.to(torch.float32, copy=True)
 
-    def to_numpy(self, values: Array) -> NDArray[Any]:
+    def to_numpy(self, values: Tensor) -> NDArray[Any]:
         return np.asarray(values.detach().cpu())
 
-    def from_numpy(self, values: Array, like: Array) -> Array:
+    def from_numpy(self, values: Array, like: Tensor) -> Array:
         tensor = self.torch.from_numpy(np.asarray(values))
         if like.is_cpu:
             return tensor
@@ -53,19 +53,19 @@ class Torch:
             return tensor.pin_memory().to(like.device, non_blocking=True)
         return tensor.to(like.device)
 
-    def tokens(self, ids: Array, like: Array) -> Array:
+    def tokens(self, ids: Array, like: Tensor) -> Array:
         return self.from_numpy(ids, like) if isinstance(ids, (np.ndarray, np.generic)) else ids
 
     def join(self, parts: Sequence[Array]) -> Array:
         return self.torch.cat(list(parts))
 
-    def is_lazy(self, array: Array) -> bool:
+    def is_lazy(self, array: Tensor) -> bool:
         return not array.is_cpu
 
-    def is_traced(self, array: Array) -> bool:
+    def is_traced(self, array: Tensor) -> bool:
         return bool(array.is_cuda and self.torch.cuda.is_current_stream_capturing())
 
-    def has_values(self, array: Array) -> bool:
+    def has_values(self, array: Tensor) -> bool:
         return not self.is_traced(array)
 
     def backlog(self) -> CudaBacklog[Any]:

@@ -23,7 +23,7 @@ class Replay(Protocol):
         """A lazy outcome for little Python. With None nothing has happened, and `run` has to do it.
 
         There is one request for all rows of the scores, or a seeded one for each. Its tokens are
-        an `engine.text.Text`, or None if its plan reads none. Its own scores are not used.
+        a `Text`, or None if its plan reads none. Its own scores are not used.
         """
 
 

@@ -1,17 +1,23 @@
 """One call's inputs as the caller gave them, and their reduction to a batch in host memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler import _core
 from tokensampler._core import History
 from tokensampler.arrays import Array, Framework, find_framework, to_numpy
+from tokensampler.backends.text import Text
 from tokensampler.caller import warn
 from tokensampler.plan import Batch, Plan
+from tokensampler.reference import philox
+from tokensampler.typing import Ids, Key, Mask
 
+Past: TypeAlias = Ids | Text | _core.History  # of one row, or as ids of each
 KEY_BITS = {"seed": 64, "stream": 32, "position": 64}
 
 
@@ -21,14 +27,14 @@ class Request:
 
     scores: Array
     framework: Framework
-    seed: Any = None  # None: take one from the framework's global generator
-    stream: Any = None  # None: number the rows that seed and position do not tell apart
-    position: Any = 0
-    tokens: Any = None
-    mask: Any = None
-    state: Any = None
-    generated: Any = None  # a count of the tokens after the prompt, kept in Python; None: position
-    given: Any = None  # as in `Batch`
+    seed: Key | None = None  # None: take one from the framework's global generator
+    stream: Key | None = None  # None: number the rows that seed and position do not tell apart
+    position: Key = 0
+    tokens: Past | Sequence[Past | None] | None = None
+    mask: Mask | Sequence[Mask | None] | None = None
+    state: NDArray[np.float64] | float | None = None
+    generated: Key | None = None  # a count of the ids after the prompt; None: the position
+    given: Key | None = None  # as in `Batch`
     forced: NDArray[np.int64] | None = None  # the token that each row must get, or -1
     host: NDArray[Any] | None = None  # the scores, if they have been read
     unseeded: bool = False  # the caller gave no seed, and the engine has put one in
@@ -37,6 +43,15 @@ class Request:
     def counted(self) -> bool:
         """Whether the position comes from a counter, which mx.compile would freeze."""
         return self.generated is not None and self.seed is not None and not self.unseeded
+
+    def key(self) -> philox.Key:
+        """That of a generation's request, which has one integer for each part."""
+        return philox.Key(*cast(tuple[int, int, int], (self.seed, self.stream, self.position)))
+
+    def history_as_it_is(self) -> "Array | _core.History | None":
+        """A generation's ids for a GPU, with no wait for those that are lazy."""
+        text = self.tokens
+        return text.as_it_is(self.framework, self.scores) if isinstance(text, Text) else None
 
     def to_batch(self, plan: Plan) -> Batch:
         scores = self.framework.read(self.scores) if self.host is None else self.host

@@ -90,7 +90,7 @@ def key_of(seed: int | Array) -> Array:
     return mx.array([seed >> 32, seed & LOW], mx.uint32) if isinstance(seed, int) else seed
 
 
-def words(key: Array, rows: int, count: int) -> Array:
+def words(key: mx.array, rows: int, count: int) -> Array:
     pairs = (count + 1) // 2
     k1, k0 = key.astype(mx.uint64).split(2)
     # A zero that is mapped whenever the key is, so that both operands of each ^ are.

@@ -107,7 +107,9 @@ def _move_last(array: Array, axis: int) -> Array:
         mx = mlx()
         stream = mx.cpu if array.dtype == mx.float64 else None  # no GPU has float64
         return mx.moveaxis(array, axis, -1, stream=stream)
-    return array.movedim(axis, -1) if name == "torch" else np.moveaxis(array, axis, -1)
+    return (
+        np.moveaxis(array, axis, -1) if isinstance(array, np.ndarray) else array.movedim(axis, -1)
+    )
 
 
 def check_length(name: str, length: int, shape: Shape) -> None:

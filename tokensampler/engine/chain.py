@@ -8,12 +8,12 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import NUMPY, Array, find_framework, to_numpy
+from tokensampler.arrays import NUMPY, Array, Tensor, find_framework, snapshot, to_numpy
 from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
+from tokensampler.backends.text import Text, is_texts
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine.choice import Choice, choice, host_of
-from tokensampler.engine.text import Text, is_texts
 from tokensampler.operations import Kind, Op
 from tokensampler.plan import UNLIMITED, Outcome, Plan, Step, Want
 from tokensampler.stages.base import Stage
@@ -174,8 +174,10 @@ def _scores_after(backend: str, plan: Plan, request: Request) -> tuple[Array, An
 def _choose(backend: str, plan: Plan, request: Request, want: Want) -> tuple[Backend, Request]:
     """The plan's back end, and the request with its history in the form that suits that."""
     name, tokens = choice(backend, [plan], request, want).name, request.tokens
-    if isinstance(tokens, Text):
-        tokens = history_for(plan, request) if name in GPUS else tokens.recent(plan.reach)
+    if isinstance(tokens, Text) and not plan.needs_history:
+        tokens = None
+    elif isinstance(tokens, Text):
+        tokens = request.history_as_it_is() if name in GPUS else tokens.recent(plan.reach)
     elif is_texts(tokens):
         tokens = [text.recent(plan.reach) for text in tokens]
     elif isinstance(tokens, list) and tokens and isinstance(tokens[0], int | np.integer):
@@ -185,16 +187,6 @@ def _choose(backend: str, plan: Plan, request: Request, want: Want) -> tuple[Bac
     if tokens is not request.tokens:
         request = dataclasses.replace(request, tokens=tokens)
     return HOSTS.get(name) or GPUS[name], request
-
-
-def history_for(plan: Plan, request: Request) -> Array:
-    """What a GPU's plan reads of a request's `Text`, with no wait for a lazy id."""
-    text, framework = request.tokens, request.framework
-    if not plan.needs_history:
-        return None
-    if text.pending and framework.is_lazy(request.scores):
-        return text.on_device(framework, request.scores)
-    return text.recent(plan.reach)
 
 
 def _either(status: Any, earlier: Any, request: Request) -> Any:
@@ -223,20 +215,23 @@ def apply_hook(hook: Hook, tokens: Any, scores: Array) -> Any:
         ) from error
 
 
+def _ids_for_a_hook(request: Request, scores: Array) -> Array:
+    """The history beside the scores, as a copy in case the hook writes to it."""
+    framework, tokens = request.framework, cast(Array, request.tokens)
+    if isinstance(request.tokens, Text):
+        tokens = request.tokens.on_device(framework, scores)
+    elif is_texts(request.tokens):
+        tokens = history([text.history().array() for text in request.tokens])
+    if tokens is None or (framework.name == "mlx" and find_framework(tokens) is framework):
+        return snapshot(tokens)
+    if getattr(tokens, "is_cuda", False) and tokens.device == getattr(scores, "device", None):
+        return cast(Tensor, tokens).long().clone()
+    return framework.from_numpy(history(tokens).copy(), scores)
+
+
 def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
-    framework, tokens, shape = request.framework, request.tokens, tuple(scores.shape)
-    if isinstance(tokens, Text):
-        tokens = tokens.on_device(framework, scores)
-    elif is_texts(tokens):
-        tokens = [text.history().array() for text in tokens]
-    if tokens is not None:  # a copy, in case the hook writes to it
-        if framework.name == "mlx" and find_framework(tokens) is framework:
-            tokens = type(tokens)(tokens)
-        elif getattr(tokens, "is_cuda", False) and tokens.device == getattr(scores, "device", None):
-            tokens = tokens.long().clone()
-        else:
-            tokens = framework.from_numpy(history(tokens).copy(), scores)
-    result = apply_hook(hook, tokens, scores)
+    framework, shape = request.framework, tuple(scores.shape)
+    result = apply_hook(hook, _ids_for_a_hook(request, scores), scores)
     if getattr(find_framework(result), "name", None) != framework.name:
         raise TypeError(
             f"the hook {hook!r} must return a {framework.name} array, "

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.backends.request import Request, bitmask, history, key_part, table
+from tokensampler.backends.text import Text
 from tokensampler.engine.chain import needs_tokens
 from tokensampler.engine.engine import Engine
 from tokensampler.engine.track import Track
@@ -36,26 +37,25 @@ def shares(
         tracks: each row's, or None for a row that is padding.
         request: its mask is None or [rows, words], and its `generated` is [rows].
     """
-    size = request.scores.shape[-1]
+    size, masks = request.scores.shape[-1], None if request.mask is None else bitmask(request.mask)
     words, forced = np.zeros((len(tracks), -(-size // 32)), np.int32), np.full(len(tracks), -1)
     for row, track in enumerate(tracks):
-        mask, token = None if request.mask is None else request.mask[row], None
+        mask, token = None if masks is None else masks[row], None
         if track and track.controls:
             mask, token = track.allowed(mask, size, row)
         mask = np.full(words.shape[1], _ALL) if mask is None else mask[: words.shape[1]]
-        words[row, : len(mask)] = mask
-        forced[row] = -1 if token is None else token
-    request = dataclasses.replace(request, mask=words, forced=forced if forced.max() >= 0 else None)
+        words[row, : len(mask)], forced[row] = mask, -1 if token is None else token
+    request = dataclasses.replace(
+        request, mask=words, forced=forced if (forced >= 0).any() else None
+    )
     if len(engines) == 1:
         return [Share(engines[0], np.ones(len(tracks), bool), request)]
 
     thinking = np.array([bool(track and track.is_thinking) for track in tracks])
-    texts, generated = list(request.tokens), request.generated.copy()
-    for row, track in enumerate(tracks):
-        if track and not thinking[row]:
-            texts[row], hidden = track.answer()
-            generated[row] = max(int(generated[row]) - hidden, 0)
-    of_answer = dataclasses.replace(request, tokens=texts, generated=generated)
+    texts, hidden = zip(*[x.answer() if x else (Text(()), 0) for x in tracks], strict=True)
+    generated = key_part("position", request.generated)
+    generated = generated - np.minimum(generated, np.array(hidden, np.uint64))
+    of_answer = dataclasses.replace(request, tokens=list(texts), generated=generated)
     return [Share(engines[0], ~thinking, of_answer), Share(engines[1], thinking, request)]
 
 

@@ -8,10 +8,9 @@ import numpy as np
 from tokensampler import _core
 from tokensampler.arrays import Array, adopted, framework_of
 from tokensampler.backends.request import Request
+from tokensampler.backends.text import Text
 from tokensampler.engine.engine import Engine, new_request
-from tokensampler.engine.text import Text
 from tokensampler.plan import Want
-from tokensampler.reference.philox import Key
 from tokensampler.reference.rejection import accept_or_redraw as by_rejection
 
 _WEIGHTS = Want(mass=True, weights=True)
@@ -60,8 +59,7 @@ def accept_or_redraw(
             "from draft_scores, so rejection sampling would be biased: draw the draft with a "
             "fork of this generation, or leave out draft_scores"
         )
-    key = Key(request.seed, request.stream, request.position)
-    token = by_rejection(drafted, target.weights[0], draft.weights[0], key)
+    token = by_rejection(drafted, target.weights[0], draft.weights[0], request.key())
     if target.state is None:
         return token, None, None
     if token != drafted:

@@ -11,10 +11,10 @@ from tokensampler.arrays import Array, checked_framework, find_framework
 from tokensampler.backends import HOSTS, cpu
 from tokensampler.backends.base import Replay
 from tokensampler.backends.request import Request
+from tokensampler.backends.text import Text, is_texts
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.choice import check_name, host_of, new_replay, stays_on_cpu
 from tokensampler.engine.invalid import Watch
-from tokensampler.engine.text import Text, is_texts
 from tokensampler.plan import Op, Outcome, Plan, Want
 
 PLAIN = Chain([], None)
@@ -73,7 +73,9 @@ class Engine:
             return None
         if request.host is None:
             request.host = framework.read(request.scores)
-        seed, tokens, mask = request.seed, request.tokens, request.mask
+        seed = request.seed
+        tokens: object = request.tokens
+        mask: object = request.mask
         if seed is None:
             seed = request.seed = framework.fresh_seed()
             request.unseeded = True

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from tokensampler.arrays import Array
 from tokensampler.backends import HOSTS
 from tokensampler.backends.request import Request
+from tokensampler.backends.text import Text, is_texts
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.choice import host_of
 from tokensampler.engine.engine import PLAIN, Engine
-from tokensampler.engine.text import Text, is_texts
 from tokensampler.operations import Kind, Op
 from tokensampler.plan import Batch, Outcome, Plan, Status, Step, Want
 from tokensampler.results.explanation import Candidate, Explanation, StageReport

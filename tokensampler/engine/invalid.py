@@ -8,8 +8,8 @@ import numpy as np
 
 from tokensampler.arrays import Array, framework_of, to_numpy
 from tokensampler.arrays.backlog import Backlog, GpuFramework
+from tokensampler.backends.text import LazyIds
 from tokensampler.caller import warn
-from tokensampler.engine.text import LazyIds
 from tokensampler.plan import Outcome, Status
 
 POLICIES = ("warn", "raise", "ignore")

@@ -15,11 +15,10 @@ from tokensampler import _core
 from tokensampler.arrays import Array, Framework, snapshot, to_numpy
 from tokensampler.backends import GPUS
 from tokensampler.backends.request import Request
+from tokensampler.backends.text import Text
 from tokensampler.engine import masks
-from tokensampler.engine.chain import history_for
 from tokensampler.engine.choice import choice, shared_replay, stays_on_cpu
 from tokensampler.engine.engine import Engine
-from tokensampler.engine.text import Text
 from tokensampler.plan import Outcome, Plan, Want
 
 _TOKEN_ONLY = Want()
@@ -132,14 +131,15 @@ class Rows:
             request = self._joined(rows)
             if (name := self._gpu_for(rows, request)) not in GPUS:
                 return False
-            request.scores, histories = scores, list(map(history_for, plans, requests))
+            request.scores, histories = scores, [own.history_as_it_is() for own in requests]
             request.tokens = histories if any(ids is not None for ids in histories) else None
             outcome = GPUS[name].run_rows(plans, request, want or _TOKEN_ONLY)
         if self._want and self._want.top:
             self._scores = snapshot(self._scores)
             for row, plan, own in zip(rows, plans, requests, strict=True):
-                ids = history_for(plan, own)
-                ids = own.tokens.recent(plan.reach) if type(ids) is _core.History else ids
+                ids = own.history_as_it_is()
+                if isinstance(ids, _core.History):  # it will have moved on by then
+                    ids = ids.array(max(len(ids) - plan.reach, 0))
                 mask = snapshot(own.mask)  # a control refills its mask at the next step
                 self._for_the_best[row] = dataclasses.replace(own, tokens=ids, mask=mask)
         self.lazy.append(Part(rows, outcome))
@@ -150,11 +150,9 @@ class Rows:
 
     def _joined(self, rows: list[int]) -> Request:
         """One request as `Gpu.run_rows` takes it, but for its scores and histories."""
-        inputs = [self._requests[i] for i in rows]
-        columns = zip(
-            *[(x.seed, x.stream, x.position, x.generated, x.mask) for x in inputs], strict=True
-        )
-        seeds, streams, positions, generated, own = map(list, columns)
+        requests = [self._requests[i] for i in rows]
+        inputs = [(x.seed, x.stream, x.position, x.generated, x.mask) for x in requests]
+        seeds, streams, positions, generated, own = map(list, zip(*inputs, strict=True))
         mask = own if any(mask is not None for mask in own) else None
         return Request(
             self._scores, self._framework, seeds, streams, positions, None, mask, None, generated

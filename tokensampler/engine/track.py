@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler.arrays import Array, find_framework
+from tokensampler.backends.text import LazyIds, Text
 from tokensampler.controls.combined import Controls
 from tokensampler.engine import masks
 from tokensampler.engine.chain import Chain
 from tokensampler.engine.invalid import Verdict, failure
-from tokensampler.engine.text import LazyIds, Text
 from tokensampler.stages.settings import prompt_ids
 from tokensampler.typing import Constraint
 

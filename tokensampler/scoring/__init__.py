@@ -1,6 +1,7 @@
 """What a chain makes of tokens that are already written: `Sampler.score` and `kept_mask`."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tokensampler.scoring.rollouts import Rollouts
 __all__ = ["Rollouts", "kept_mask", "score"]
 
 
-def score(rollouts: Rollouts) -> Scored[Array]:
+def score(rollouts: Rollouts) -> Scored[Any]:
     framework, scores = rollouts.framework, rollouts.given_scores
     if autograd.is_recording(scores):
         gradient.refuse_what_has_none(rollouts)

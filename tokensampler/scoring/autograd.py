@@ -3,12 +3,12 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array, framework_of, to_numpy
+from tokensampler.arrays import Array, Tensor, framework_of, to_numpy
 from tokensampler.arrays.dtensor import gathered
 
 Backward: TypeAlias = Callable[[Sequence[Array]], Iterator[NDArray[np.float32]]]
@@ -19,7 +19,7 @@ def is_recording(scores: Array) -> bool:
     """Whether torch will want a gradient. MLX says so only when it asks for one."""
     if framework_of(scores).name != "torch":
         return False
-    return bool(scores.requires_grad and sys.modules["torch"].is_grad_enabled())
+    return bool(cast(Tensor, scores).requires_grad and sys.modules["torch"].is_grad_enabled())
 
 
 def attached(scores: Array, results: Sequence[Array], backward: Backward) -> Sequence[Array]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array, dtype_name
+from tokensampler.arrays import Array, Tensor, dtype_name
 from tokensampler.backends.request import Request, bitmask, check_spans, history, key_part, table
 from tokensampler.engine import controlled
 from tokensampler.engine.controlled import Share
@@ -133,7 +133,8 @@ class Rollouts:
             )
         in_place = dtype_name(scores) in ("float32", "float16", "bfloat16")
         if name == "torch":
-            scores, in_place = scores.detach(), in_place and scores.is_cpu
+            tensor: Tensor = scores
+            scores, in_place = tensor.detach(), in_place and tensor.is_cpu
         elif name == "mlx" and not in_place:  # a GPU cannot even slice float64
             scores, in_place = self.framework.float32_copy(scores), True
         # Without tokens, the rows of [rows, V] are sequences at one position, as in a draw.

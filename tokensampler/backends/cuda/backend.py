@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from contextlib import AbstractContextManager
 
-from tokensampler.arrays import Array
+from tokensampler.arrays import Array, Tensor
 from tokensampler.backends.cuda import compiler
 from tokensampler.backends.cuda.launcher import CudaLauncher, Device, torch
 from tokensampler.backends.gpu.backend import GpuBackend
@@ -46,7 +46,7 @@ class Cuda(GpuBackend):
     def why_not_by_default(self) -> str | None:
         return "the CUDA kernels run only with backend='cuda'"
 
-    def device_of(self, scores: Array) -> int:
+    def device_of(self, scores: Tensor) -> int:
         is_there = isinstance(scores, torch().Tensor) and scores.is_cuda
         return int(scores.device.index if is_there else torch().cuda.current_device())
 

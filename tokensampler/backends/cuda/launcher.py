@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array
+from tokensampler.arrays import Tensor
 from tokensampler.arrays.dtensor import is_distributed
 from tokensampler.backends.cuda import compiler, driver
 from tokensampler.backends.gpu.kernel import BUFFER_TYPES, THREADS, Variant
@@ -66,7 +66,7 @@ class CudaLauncher:
         self._stream = torch().cuda.current_stream(device.name).cuda_stream
         self._is_capturing = torch().cuda.is_current_stream_capturing()
 
-    def _empty(self, shape: Shape, dtype: str) -> Array:
+    def _empty(self, shape: Shape, dtype: str) -> Tensor:
         stored = getattr(torch(), _STORED_AS.get(dtype, dtype))
         return torch().empty(shape, dtype=stored, device=self._device.name)
 
@@ -79,7 +79,7 @@ class CudaLauncher:
             return False
         return isinstance(value, torch().Tensor) and value.device == self._device.name
 
-    def upload(self, values: NDArray[Any]) -> Array:
+    def upload(self, values: NDArray[Any]) -> Tensor:
         dtype = values.dtype.name
         result = self._empty(values.shape, dtype)
         size = _PARCEL_BYTES
@@ -95,7 +95,7 @@ class CudaLauncher:
                 self._queue(None, (1, 1), [target, ctypes.c_int64(len(part) // 2), parcel])
         return result.view(torch().bfloat16) if dtype == "uint16" else result
 
-    def constant(self, table: Constant) -> Array:
+    def constant(self, table: Constant) -> Tensor:
         if self._is_capturing:  # the graph gets its own, which lives as long as the graph does
             return self.upload(table.values)
         key = self._device, self._stream  # another stream might read it before it has arrived
@@ -103,28 +103,28 @@ class CudaLauncher:
             table.copies[key] = self.upload(table.values)
         return table.copies[key]
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
         stored = getattr(torch(), _STORED_AS.get(dtype, dtype))
         return array.view(stored) if array.itemsize == stored.itemsize else array.to(stored)
 
-    def widened(self, table: Array, fill: float | None) -> Array:
+    def widened(self, table: Tensor, fill: float | None) -> Tensor:
         return table
 
-    def stacked(self, rows: Sequence[Array], fill: int) -> Array:
+    def stacked(self, rows: Sequence[Tensor], fill: int) -> Tensor:
         table = rows[0].new_full((len(rows), max(map(len, rows))), fill)
         for padded, row in zip(table, rows, strict=True):
             padded[: len(row)] = row
         return table
 
-    def queue(self, *arrays: Array) -> None:
+    def queue(self, *arrays: Tensor) -> None:
         """torch has queued them already."""
 
-    def has_values(self, array: Array) -> bool:
+    def has_values(self, array: Tensor) -> bool:
         return not self._is_capturing
 
     def launch(
-        self, variant: Variant, inputs: Sequence[Array], shapes: Sequence[Shape], groups: Shape
-    ) -> Sequence[Array]:
+        self, variant: Variant, inputs: Sequence[Tensor], shapes: Sequence[Shape], groups: Shape
+    ) -> Sequence[Tensor]:
         types = (BUFFER_TYPES.get(name, "int64") for name in variant.kernel.outputs.split())
         outputs = list(map(self._empty, shapes, types))
         arguments: list[Any] = [ctypes.c_void_p(x.data_ptr()) for x in (*inputs, *outputs)]
@@ -134,6 +134,6 @@ class CudaLauncher:
         return outputs
 
     def run(
-        self, function: Function, layout: Hashable, *tables: Array, reuse: bool
-    ) -> Sequence[Array]:
+        self, function: Function, layout: Hashable, *tables: Tensor, reuse: bool
+    ) -> Sequence[Tensor]:
         return function(self, layout, *(table.contiguous() for table in tables))

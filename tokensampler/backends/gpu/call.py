@@ -37,10 +37,12 @@ class GpuCall:
         if program.counts and generated is not None and generated is not request.position:
             self.generated = tables.key_tables(launcher, 0, 0, generated, rows)[2]
         self.recent = self.forced = launcher.constant(sequence.NO_TOKENS)
-        if request.tokens is not None:
-            (self._read_each_history if by_row else self._read_history)(request.tokens)
+        if by_row and isinstance(request.tokens, list):
+            self._read_each_history(request.tokens)
+        elif request.tokens is not None:
+            self._read_history(request.tokens)
         self.mask = None
-        if request.mask is not None and by_row:
+        if by_row and isinstance(request.mask, list):
             self.mask = tables.masks_table(launcher, request.mask, self.shape[-1])
         elif request.mask is not None:
             self.mask = tables.mask_table(launcher, request.mask, rows, self.shape[-1])

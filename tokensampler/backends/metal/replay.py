@@ -93,7 +93,7 @@ class MetalReplay:
         if program.window or program.most_limits:
             if len(program.windows) != len(requests):  # one request has settings for each row
                 return None
-            each = [x.tokens and x.tokens.as_it_is(x.framework, scores) for x in requests]
+            each = [request.history_as_it_is() for request in requests]
             if program.window:
                 recent = tables.recent_table(LAUNCHER, each, program.windows)
             if program.most_limits:
