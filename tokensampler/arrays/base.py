@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union
 
 from numpy.typing import NDArray
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 Tensor: TypeAlias = "torch.Tensor"
 MlxArray: TypeAlias = "mx.array"
-Array: TypeAlias = "NDArray[Any] | Tensor | MlxArray"
+Array: TypeAlias = Union[NDArray[Any], Tensor, MlxArray]  # noqa: UP007 (two of them are texts)
 """A NumPy, torch or MLX array, inside the package. The public type is in `typing.py`."""
 
 LARGE_OFFSET = 2.0**14  # from here on, neighbouring float32 scores are 0.2% apart in probability
