@@ -85,6 +85,12 @@ def test_each_kind_of_flag(generate, text, flags, keywords):
         "--logit-bias={97:1}",
         "--backend=abacus",
         "--thinking-budget=-1",
+        "--thinking-message=\udce9",
+        "--banned-phrase=",
+        "--repetition-limit=1",
+        "--repetition-longest=0",
+        "--dry-base=0.5",
+        '--dry-sequence-breakers=[""]',
         "--system=\udce9",
         "--order=vllm --defaults=model",
         "--json-schema=nowhere.json",
@@ -92,6 +98,29 @@ def test_each_kind_of_flag(generate, text, flags, keywords):
 )
 def test_a_bad_flag_is_named_before_the_model_is_loaded(generate, tmp_path, flags):
     assert_one_line(generate("hello", "--model", tmp_path, *flags.split()), flags.split("=")[0])
+
+
+def test_flags_for_dry_and_the_controls(generate, text, lm):
+    few = ts.AllowedTokens([*b"aAb", EOS])
+    common = [
+        "hello",
+        "--seed=3",
+        f"--allowed-tokens=97,65,98,{EOS}",
+        f'--logit-bias={{"{EOS}":-99}}',
+    ]
+    base = [ts.LogitBias({EOS: -99}), few, ts.Temperature(0.7)]
+    dry = ["--dry-multiplier=9", "--dry-allowed-length=1", '--dry-sequence-breakers=["b"]']
+    for flags, stage in [
+        (dry, ts.DRY(9, allowed_length=1, breakers=[98])),
+        (["--banned-phrase=aa", "--banned-phrase=BB"], ts.BannedPhrases(["aa", "BB"], lm[1])),
+        (
+            ["--repetition-limit=2", "--repetition-longest=3"],
+            ts.RepetitionLimit(2, [EOS], longest=3),
+        ),
+    ]:
+        wanted = text(ts.Sampler(stages=[stage, *base]))
+        assert generate(*common, *flags)[:2] == (0, wanted)
+        assert wanted != text(ts.Sampler(stages=base))
 
 
 def test_the_printed_seed_repeats_the_run(generate):
@@ -132,6 +161,10 @@ def test_defaults_from_the_model(run, text, tmp_path):  # noqa: F811
     assert generate(config, "--temp=0.7", "--max-tokens=7")[1] == flagged
     assert generate({}, f"--max-tokens={LENGTH}")[1] == text(ts.Sampler(temperature=0))
     assert generate({}, f"--max-tokens={LENGTH}", "--top-k=9")[1] == text(ts.Sampler(top_k=9))
+    assert generate(config | {"max_new_tokens": 7.0}, "--temp=0.7")[1] == flagged
+    assert generate(config | {"eos_token_id": [float(EOS)]})[1] == generate(config)[1]
+    assert_one_line(generate({"eos_token_id": [str(EOS)]}), "eos_token_id must hold integer")
+    assert_one_line(run("generate", "hello", "--model", folder), "eos_token_id must hold integer")
     assert_one_line(generate({"num_beams": 4}), "--defaults model", "num_beams=4")
 
 
@@ -179,3 +212,5 @@ def test_a_thinking_budget_and_then_json(generate, schema_flag, tmp_path):
     status, out, err = generate(*flags, schema_flag({"const": 7}))
     assert (status, out) == (0, "7\n")
     assert re.match("<think>.+</think>seed", err, re.DOTALL)
+    err = generate(*flags, "--thinking-message= So.", schema_flag({"const": 7}))[2]
+    assert re.match(r"<think>.+ So\.</think>seed", err, re.DOTALL)

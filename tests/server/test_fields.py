@@ -73,6 +73,12 @@ def test_mlx_lm_s_fields_give_its_chain(lm):
             {"logit_bias": {"7": "2", "b": False, "8": -math.inf}},
             [ts.LogitBias({7: 2, 98: -math.inf, 8: -math.inf}), HOT],
         ),
+        (
+            {"repetition_detection": {"min_count": 3, "max_pattern_size": 9}},
+            [ts.RepetitionLimit(3, [EOS], longest=9), HOT],
+        ),
+        ({"repetition_detection": {"min_count": 0, "max_pattern_size": 0}}, [HOT]),
+        ({"repetition_detection": {}, "reasoning_budget_message": "", "banned_strings": []}, [HOT]),
         ({"allowed_token_ids": [1, 2]}, [ts.AllowedTokens([1, 2]), HOT]),
         (
             {"samplers": ["temperature", "top-k"], "top_k": 2, "min_p": 0.1, "banned_tokens": [1]},
@@ -128,7 +134,8 @@ def test_seeds(lm):
 
 @pytest.mark.parametrize("name", SERVER.names)
 def test_a_bad_value_is_refused_by_the_name_that_it_came_under(name):
-    for value in "?", [0.5, 0.5], [[[1]]], {"a": "b"}, math.inf, math.nan, 10**400, -(10**400):
+    text = 7 if name == "reasoning_budget_message" else "?"
+    for value in text, [0.5, 0.5], [[[1]]], {"a": "b"}, math.inf, math.nan, 10**400, -(10**400):
         with pytest.raises(FieldError, match=f"^{name} ") as caught:
             SamplingFields.read({name: value})
         assert len(str(caught.value)) < 300
@@ -150,6 +157,12 @@ def test_a_bad_value_is_refused_by_the_name_that_it_came_under(name):
         {"dynatemp_range": 1e300, "temperature": 1e300},
         {"repeat_penalty": 2, "repetition_penalty": 3},
         {"samplers": ["infill"]},
+        {"repetition_detection": {"min_count": 1, "max_pattern_size": 4}},
+        {"repetition_detection": {"min_count": 3}},
+        {"repetition_detection": {"min_count": 3, "max_pattern_size": 4}, "ignore_eos": True},
+        {"banned_strings": ["x" * 257]},
+        {"reasoning_budget_message": "\ud800"},
+        {"thinking_budget": 3},
         {"logit_bias": {"-1": 1}},
         {"logit_bias": {"1": None}},
         {"logit_bias": [[1, 2, 3]]},

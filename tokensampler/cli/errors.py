@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -17,6 +18,13 @@ class CommandError(Exception):
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def positive(text: str) -> int:
+    """The type of a flag that counts."""
+    if not re.fullmatch(r"0*[1-9]\d{0,8}", text):
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, but is {text!r}")
+    return int(text)
 
 
 def one_line(message: str) -> str:

@@ -6,9 +6,9 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tokensampler import InvalidScoresError, Sampler, ThinkingBudget
+from tokensampler import InvalidScoresError
 from tokensampler.cli import sampler_flags
 from tokensampler.cli.errors import CommandError, import_extra, loading
 from tokensampler.extras import model_source
@@ -49,13 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most to write (default: %(default)s)",
     )
     add("--json-schema", metavar="FILE", help="write JSON that is valid under this schema")
-    add("--thinking-budget", type=int, metavar="N", help="end the thinking after N tokens")
     add("--explain", action="store_true", help="show what each stage did for each token")
     sampler_flags.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    keywords = sampler_flags.checked_keywords(args)
+    sampler_flags.check(args)
     _check_flags(args)
     schema = None if args.json_schema is None else _read_schema(args.json_schema)
     text = _prompt_text(args.prompt)
@@ -66,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
     with loading(args.model):
         model, tokenizer = mlx_lm.load(model_source(args.model))
         prompt = _encode(tokenizer, args.system, text)
-    sampler, max_tokens = _sampler_and_limit(args, keywords, tokenizer)
+    folder = _folder(args.model) if args.defaults else None
+    sampler, max_tokens = sampler_flags.sampler_and_limit(args, tokenizer, folder)
     grammar = None if schema is None else _grammar(schema, tokenizer)
     if args.explain:
         pair: Pair = ExplainingPair(sampler, prompt, grammar, tokenizer)
@@ -87,8 +87,6 @@ def run(args: argparse.Namespace) -> int:
 def _check_flags(args: argparse.Namespace) -> None:
     if args.max_tokens < 1:
         raise CommandError(f"--max-tokens must be 1 or more, but is {args.max_tokens}")
-    if (args.thinking_budget or 0) < 0:
-        raise CommandError(f"--thinking-budget must be 0 or more, but is {args.thinking_budget}")
     if args.defaults and args.order not in (None, "transformers"):
         raise CommandError("--order cannot go with --defaults model, which has transformers' order")
     _check_text("--system", args.system or "")
@@ -147,33 +145,6 @@ def _encode(tokenizer: "TokenizerWrapper", system: str | None, prompt: str) -> l
     if not ids:
         raise CommandError("the prompt is empty, and this model has no token to start from")
     return list(ids)
-
-
-def _sampler_and_limit(
-    args: argparse.Namespace, keywords: dict[str, Any], tokenizer: "TokenizerWrapper"
-) -> tuple[Sampler, int]:
-    limit = args.max_tokens
-    if args.defaults is None:
-        sampler = sampler_flags.plain_sampler(keywords, tokenizer.eos_token_ids)
-    else:
-        saved = sampler_flags.model_settings(_folder(args.model))
-        sampler = sampler_flags.model_sampler(saved, keywords, tokenizer.eos_token_ids)
-        if "max_tokens" not in args.given:
-            limit = saved.get("max_new_tokens", limit)
-        if type(limit) is not int or limit < 1:
-            raise CommandError(f"--defaults model: max_new_tokens must be 1 or more, not {limit!r}")
-    if args.thinking_budget is not None:
-        if not tokenizer.has_thinking:
-            raise CommandError(
-                "--thinking-budget needs a model that thinks, with <think> or the like"
-            )
-        if hasattr(tokenizer, "think_start_tokens"):
-            start, end = tokenizer.think_start_tokens, tokenizer.think_end_tokens
-        else:  # an older mlx-lm knows only markers of one token
-            start, end = [tokenizer.think_start_id], [tokenizer.think_end_id]
-        budget = ThinkingBudget(args.thinking_budget, start=start, end=end)
-        sampler = sampler.replace(stages=[budget, *sampler.stages])
-    return sampler, limit
 
 
 def _folder(model: str) -> Path:

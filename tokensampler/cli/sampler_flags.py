@@ -1,16 +1,18 @@
-"""A flag for each keyword of Sampler, and the sampler that those flags stand for."""
+"""A flag for each keyword of Sampler, DRY and the controls, and the sampler that they stand for."""
 
 import argparse
+import dataclasses
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokensampler import Sampler
-from tokensampler.cli.errors import CommandError
-from tokensampler.settings.config import read_config, unused_if_greedy
-from tokensampler.settings.dialects import ORDERS
-from tokensampler.settings.table import KEYWORDS
+from tokensampler import RepetitionLimit, Sampler
+from tokensampler.cli.errors import CommandError, positive
+from tokensampler.settings import SettingError, Settings, config, eos_tokens, sampler_arguments
+from tokensampler.settings.dialects import GENERATION_CONFIG, ORDERS, Dialect, Span
+from tokensampler.settings.table import ENTRIES, KEYWORDS
+from tokensampler.typing import Tokenizer
 
 DEFAULT_TEMPERATURE = 0.7
 
@@ -21,6 +23,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "vocab_size": {"type": int, "metavar": "N", "help": "mask the ids from this one on"},
     "backend": {"metavar": "NAME", "help": "where to draw (default: auto)"},
     "on_invalid": {"choices": ["warn", "raise", "ignore"], "help": "for NaN, +inf or no token"},
+}
+# The flags that are no keyword of Sampler, each with its setting.
+_MORE = {
+    **{name: name for name in ENTRIES if name.startswith("dry_")},
+    "thinking_budget": "thinking_budget",
+    "thinking_message": "reasoning_budget_message",
+    "banned_phrase": "banned_strings",
+    "repetition_limit": "repetition_detection",
 }
 
 
@@ -56,6 +66,20 @@ _KINDS: dict[str, dict[str, Any]] = {
     "ids": {"type": _json("1,2,3", bare_list=True), "metavar": "ID,ID"},
     "sequences": {"type": _json("[[1, 2], [3]]"), "metavar": "[[ID,ID],[ID]]"},
     "bias": {"type": _json('{"97": -100}'), "metavar": '{"ID":X}'},
+    "text": {"metavar": "TEXT"},
+    "texts": {"type": _json('["a", "b"]'), "metavar": '["A","B"]'},
+}
+_OWN_FORMS: dict[str, dict[str, Any]] = {
+    "banned_phrase": {
+        "action": "append",
+        "metavar": "TEXT",
+        "help": "Keep this out of the text, in any case. Give it once for each phrase.",
+    },
+    "repetition_limit": {
+        "type": int,
+        "metavar": "N",
+        "help": "End the thought, or else the text, at N copies of a pattern in a row.",
+    },
 }
 
 
@@ -66,56 +90,89 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(*spellings, help=keyword.help.replace("%", "%%"), **_KINDS[keyword.form])
     for name, arguments in _OPTIONS.items():
         add(_flag(name), **arguments)
+    add = parser.add_argument_group("DRY and the controls").add_argument
+    for name, entry in ((name, ENTRIES[setting]) for name, setting in _MORE.items()):
+        add(_flag(name), **_OWN_FORMS.get(name) or {"help": entry.help, **_KINDS[entry.form]})
+    for name in "shortest", "longest":
+        text = f"The tokens of the {name} such pattern (default: %(default)s)."
+        default = getattr(RepetitionLimit, name)
+        add(f"--repetition-{name}", type=positive, default=default, metavar="N", help=text)
     parser.set_defaults(temperature=DEFAULT_TEMPERATURE, given=set())
 
 
-def checked_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """Those of the flags that were given. Check them before a model takes minutes to load."""
-    keywords = {name: getattr(args, name) for name in (*KEYWORDS, *_OPTIONS)}
-    keywords = {name: value for name, value in keywords.items() if value is not None}
-    if "temperature" not in args.given:
-        del keywords["temperature"]
-    for name, value in keywords.items():
+def check(args: argparse.Namespace) -> None:
+    """Before a model takes minutes to load."""
+    for name, value in _keywords(args).items():
         try:
             Sampler(**{"end_tokens": [0], name: value})
         except (TypeError, ValueError) as error:
             raise CommandError(f"{_flag(name)}: {error}") from error
-    return keywords
-
-
-def plain_sampler(keywords: dict[str, Any], end_tokens: Collection[int]) -> Sampler:
-    defaults: dict[str, Any] = {
-        "temperature": DEFAULT_TEMPERATURE,
-        "end_tokens": sorted(end_tokens) or None,
-    }
     try:
-        return Sampler(**defaults | keywords)
-    except ValueError as error:
-        raise CommandError(str(error)) from error
+        Settings.read(_more(args), _with_more(GENERATION_CONFIG))
+    except SettingError as error:
+        raise CommandError(f"{_flag(error.field)} {error.problem}") from error
 
 
-def model_settings(folder: Path) -> dict[str, Any]:
+def sampler_and_limit(
+    args: argparse.Namespace, tokenizer: Tokenizer, folder: Path | None
+) -> tuple[Sampler, int]:
+    """With the most tokens to write. `folder` has the model's defaults, if those were asked for."""
+    keywords, limit = _keywords(args), args.max_tokens
+    options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
+    dialect = ORDERS[options.pop("order", "transformers")]
     try:
-        return read_config(folder)
+        keywords.setdefault("end_tokens", sorted(eos_tokens(tokenizer)) or None)
+        if folder is None:
+            keywords.setdefault("temperature", DEFAULT_TEMPERATURE)
+        else:
+            saved = config.read_config(folder)
+            dialect, keywords = GENERATION_CONFIG, _over_config(saved, keywords)
+            options.setdefault("seed", saved.get("seed"))
+            limit = limit if "max_tokens" in args.given else saved.get("max_new_tokens", limit)
+            if type(limit) is not int or limit < 1:
+                raise ValueError(f"max_new_tokens must be 1 or more, not {limit!r:.60}")
+        dialect = _with_more(dialect)
+        settings = Settings.read(keywords | _more(args), dialect)
+        return Sampler(**sampler_arguments(settings, dialect, tokenizer) | options), limit
     except FileNotFoundError:
         raise CommandError("--defaults model: the model has no generation_config.json") from None
-    except (OSError, ValueError) as error:
-        raise CommandError(f"--defaults model: {error}") from error
-
-
-def model_sampler(
-    saved: dict[str, Any], keywords: dict[str, Any], end_tokens: Collection[int]
-) -> Sampler:
-    """A flag replaces the config's setting, and one for sampling turns sampling on."""
-    overrides = {"end_tokens": sorted(end_tokens) or None} | keywords
-    overrides.pop("order", None)  # it can only be that of transformers
-    if unused_if_greedy(keywords):
-        overrides["do_sample"] = True
-    try:
-        return Sampler.from_generation_config(saved, **overrides)
-    except (TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
+        if isinstance(error, SettingError) and error.field in _MORE:
+            raise CommandError(f"{_flag(error.field)} {error.problem}") from error
         cause = str(error).partition(". To go on without")[0]  # that cure is for Python
-        raise CommandError(f"--defaults model: {cause}") from error
+        raise CommandError(cause if folder is None else f"--defaults model: {cause}") from error
+
+
+def _over_config(saved: dict[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """A flag replaces the config's setting, and one for sampling turns sampling on."""
+    overrides = keywords | ({"do_sample": True} if config.unused_if_greedy(keywords) else {})
+    return config.in_our_names(config.overridden(saved, overrides))
+
+
+def _keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of the flags that were given."""
+    keywords = {name: getattr(args, name) for name in (*KEYWORDS, *_OPTIONS)}
+    if "temperature" not in args.given:
+        del keywords["temperature"]
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _more(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in _MORE}
+    if args.repetition_limit is not None:
+        given["repetition_limit"] = {
+            "min_count": args.repetition_limit,
+            "min_pattern_size": args.repetition_shortest,
+            "max_pattern_size": args.repetition_longest,
+        }
+    return given
+
+
+def _with_more(dialect: Dialect) -> Dialect:
+    spans = (Span("dry_penalty_last_n", -1, -1),)
+    return dataclasses.replace(
+        dialect, names={**dialect.names, **_MORE}, spans=spans, unsupported={}
+    )
 
 
 def _flag(name: str) -> str:

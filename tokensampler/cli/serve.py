@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 
-from tokensampler.cli.errors import CommandError, Parser, import_extra
+from tokensampler.cli.errors import CommandError, Parser, import_extra, positive
 
 API_KEY_VARIABLE = "TOKENSAMPLER_API_KEY"
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--stuck-after", "SECONDS", 120, "how long a step may take before /health fails"),
     ]:
         text = f"{meaning} (default: %(default)s)"
-        add(flag, type=_positive, default=default, metavar=metavar, help=text)
+        add(flag, type=positive, default=default, metavar=metavar, help=text)
 
 
 def _size(text: str) -> int:
@@ -47,12 +47,6 @@ def _size(text: str) -> int:
     if not match or (size := int(float(match[1]) * _UNITS[match[2] or ""])) < 1:
         raise argparse.ArgumentTypeError(f"must be a size such as 64MB, but is {text!r}")
     return size
-
-
-def _positive(text: str) -> int:
-    if not re.fullmatch(r"0*[1-9]\d{0,8}", text):
-        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, but is {text!r}")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> int:

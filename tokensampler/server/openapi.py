@@ -17,6 +17,8 @@ _FORMS: dict[str, Json] = {
     "sequences": {"type": "array", "items": _IDS | {"minItems": 1}},
     "bias": {"type": ["object", "array"]},
     "texts": {"type": "array", "items": {"type": "string", "minLength": 1}},
+    "text": {"type": "string"},
+    "loop": {"type": "object", "additionalProperties": {"type": "integer", "minimum": 0}},
     "order": {"type": ["array", "string"]},
 }
 _ERROR = {

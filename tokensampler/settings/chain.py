@@ -1,6 +1,7 @@
 """The stages that checked settings stand for."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping
@@ -9,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from tokensampler import stages
+from tokensampler.controls.markers import markers_of
+from tokensampler.controls.phrases import BannedPhrases
+from tokensampler.controls.thinking import Thinking
 from tokensampler.operations import Kind
 from tokensampler.settings.dialects import ORDERS, Dialect
 from tokensampler.settings.reading import Settings
@@ -64,7 +68,7 @@ class _Builder:
         if self._get("mirostat") and self._get("adaptive_target") is not None:
             problem = "and adaptive_target each steer the draw: give only one"
             raise self._settings.error("mirostat", problem)
-        chain = []
+        chain = self._thinking()
         for name in self._order():
             if name == "temperature" and self._dynatemp_range:
                 name = "dynatemp_range"
@@ -83,6 +87,21 @@ class _Builder:
         if (scale == 1).all():
             return [cut]
         return [stages.Temperature(scale.tolist()), cut, stages.Temperature((1 / scale).tolist())]
+
+    def _thinking(self) -> list[Stage]:
+        """A limit on loops needs it too, so that a loop in the thought ends only the thought."""
+        budget, tokenizer = self._get("thinking_budget"), self._tokenizer
+        if budget is None and (tokenizer is None or not self._get("repetition_detection")):
+            return []
+        with self._settings.blaming("thinking_budget"):
+            thinks = bool(markers_of(self._need()).start)
+            if budget is not None and not thinks:
+                raise ValueError(
+                    "thinking_budget needs a model that thinks, with <think> or the like"
+                )
+        with self._settings.blaming("reasoning_budget_message"):
+            message = self._get("reasoning_budget_message") or ""
+            return [Thinking(self._need(), budget=budget, message=message)] if thinks else []
 
     def _order(self) -> list[str]:
         order = self._dialect.order
@@ -127,17 +146,19 @@ class _Builder:
             case "dynatemp_range":
                 middle, exponent = self._get("temperature"), self._get("dynatemp_exponent")
                 middle = 1 if middle is None else middle
-                ends = max(middle - value, 0), middle + value
-                return stages.DynamicTemperature(*ends, **_given(exponent=exponent))
+                low, high = max(middle - value, 0), middle + value
+                return stages.DynamicTemperature(low, high, **_given(exponent=exponent))
             case "mirostat":
                 options = _given(tau=self._get("mirostat_tau"), eta=self._get("mirostat_eta"))
                 return stages.Mirostat(**options) if value else None
-            case "thinking_budget":
-                start = getattr(self._need(), "think_start_tokens", None)
-                end = getattr(self._need(), "think_end_tokens", None)
-                if not start or not end:
-                    raise ValueError(f"{name} needs a model with tokens that mark thinking")
-                return stages.ThinkingBudget(value, start=start, end=end)
+            case "banned_strings":
+                return BannedPhrases(value, self._need()) if value else None
+            case "repetition_detection":
+                ends = end_tokens(self._settings, self._tokenizer)
+                if not ends:
+                    self._need("tokenizer=, or stop_token_ids")
+                    raise ValueError(f"{name} needs a token that ends the text, but none does")
+                return dataclasses.replace(value, end_tokens=ends)
         make: Callable[..., Stage] = STAGES[name]
         if _is_zero(value) and 0 in STAGES[name]._op.off:
             options = {}  # those that a dialect lets pass while the stage is off

@@ -57,7 +57,7 @@ class Dialect:
 
 def _order(edits: str, cuts: str) -> tuple[str, ...]:
     """A stage that is not listed stands right after the one that its operation follows."""
-    order = f"{edits} {cuts} mirostat adaptive_target".split()
+    order = f"repetition_detection banned_strings {edits} {cuts} mirostat adaptive_target".split()
     for name, stage in DECLARED.items():
         if name not in order:
             order.insert(order.index(stage._op.follows) + 1, name)
@@ -72,7 +72,7 @@ def _names(same: str = "", **aliases: str) -> dict[str, str]:
 _MASKS = "sequence_bias logit_bias banned_tokens ban_eos_token allowed_tokens"
 _PENALTIES = f"{' '.join(PENALTIES)} dry_multiplier"
 _BANS = "banned_sequences bad_words no_repeat_ngram_size"
-_EDITS = f"{_MASKS} {_PENALTIES} {_BANS} min_tokens begin_suppress_tokens thinking_budget"
+_EDITS = f"{_MASKS} {_PENALTIES} {_BANS} min_tokens begin_suppress_tokens"
 # A stage that a peer lacks stands where it is among its neighbours in the peer that has it.
 _CUTS = {
     "transformers": "temperature top_n_sigma top_k top_p min_p typical_p epsilon_cutoff "
@@ -147,7 +147,7 @@ VLLM = Dialect(
     "vllm",
     ORDERS["vllm"].order,
     _names(
-        "bad_words stop_token_ids ignore_eos",
+        "bad_words stop_token_ids ignore_eos repetition_detection",
         allowed_token_ids="allowed_tokens",
         thinking_token_budget="thinking_budget",
     ),
@@ -176,7 +176,7 @@ LLAMA_CPP = Dialect(
     _names(
         "samplers dynatemp_range dynatemp_exponent mirostat mirostat_tau mirostat_eta "
         "adaptive_target adaptive_decay dry_multiplier dry_base dry_allowed_length "
-        "dry_penalty_last_n dry_sequence_breakers",
+        "dry_penalty_last_n dry_sequence_breakers reasoning_budget_message",
         temp="temperature",
         ignore_eos="ban_eos_token",
         **_LLAMA_CPP_ALIASES,
@@ -199,7 +199,7 @@ _NOT_SERVED = {"sequence_bias", "min_p_keeps", "xtc_special_tokens"}
 SERVER = Dialect(
     "tokensampler",
     _order(
-        f"{_MASKS} {_BANS} {_PENALTIES} begin_suppress_tokens min_tokens thinking_budget",
+        f"{_MASKS} {_BANS} {_PENALTIES} begin_suppress_tokens min_tokens",
         _CUTS["mlx-lm"],
     ),
     _names(
@@ -222,7 +222,6 @@ SERVER = Dialect(
         **_VLLM_UNSUPPORTED,
         **{"use_beam_search": (False,), "length_penalty": (1,), "early_stopping": (False,)},
         **{"vllm_xargs": ({},), "tfs_z": (1,), "top_a": (0,)},
-        **{"repetition_detection": ({},), "reasoning_budget_message": ("",)},
     },
     greedy_skips_cuts=True,
     xtc_spares_newline=True,
@@ -230,7 +229,10 @@ SERVER = Dialect(
 )
 # With `--defaults model`, the presence and frequency penalties have OpenAI's meaning.
 OPENAI_SERVER = dataclasses.replace(SERVER, fields=_MLX_LM_FIELDS | _ANSWER_ONLY)
-VLLM_PLUG_IN = dataclasses.replace(SERVER, defaults={})
+# There the budget is vLLM's own, which writes no message of ours.
+VLLM_PLUG_IN = dataclasses.replace(
+    SERVER, defaults={}, unsupported={**SERVER.unsupported, "reasoning_budget_message": ("",)}
+)
 
 
 def named(name: str) -> Dialect:

@@ -10,7 +10,9 @@ from tokensampler.settings import values
 from tokensampler.stages.base import Stage
 from tokensampler.stages.settings import LENGTH, NOT_NEGATIVE, Rule
 
-Form = Literal["number", "count", "flag", "ids", "sequences", "bias", "texts", "order"]
+Form = Literal[
+    "number", "count", "flag", "ids", "sequences", "bias", "text", "texts", "order", "loop"
+]
 
 
 class Entry(NamedTuple):
@@ -119,6 +121,9 @@ _OTHERS = {
     "ignore_eos": Entry("flag", values.flag, "The model's end tokens do not end the text."),
     "stop_token_ids": Entry("ids", values.ids, "More ids that end the text."),
     "thinking_budget": _ruled(LENGTH, "End the thinking after so many tokens."),
+    "reasoning_budget_message": Entry("text", values.message, "Write this before that end."),
+    "banned_strings": Entry("texts", values.phrases, "Keep these out of the text, in any case."),
+    "repetition_detection": Entry("loop", values.loop, "End a thought or a text that repeats."),
 }
 
 ENTRIES: Mapping[str, Entry] = {

@@ -1,5 +1,6 @@
 """Checks of the settings that hold no number, in the forms in which JSON carries them."""
 
+import dataclasses
 import itertools
 import math
 import numbers
@@ -7,8 +8,10 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokensampler.controls.loops import RepetitionLimit
+from tokensampler.controls.thinking import Thinking
 from tokensampler.operations import Kind, Op
-from tokensampler.stages.settings import bias_amount, token_ids, token_sequences
+from tokensampler.stages.settings import LENGTH, bias_amount, token_ids, token_sequences
 
 MOST_PHRASES, LONGEST_PHRASE = 10_000, 1024
 MOST_BREAKERS, LONGEST_BREAKER = 64, 40
@@ -95,6 +98,26 @@ def phrases(name: str, value: object) -> tuple[str, ...]:
 
 def breakers(name: str, value: object) -> tuple[str, ...]:
     return texts(name, value, MOST_BREAKERS, LONGEST_BREAKER)
+
+
+def message(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a text, but is {reprlib.repr(value)}")
+    return Thinking.from_data({"message": value}, None).message
+
+
+def loop(name: str, value: Any) -> RepetitionLimit | None:
+    """vLLM's form, as a limit whose end tokens are yet to be set. A longest pattern of 0 is off."""
+    sizes = vars(value) if dataclasses.is_dataclass(value) else value
+    keys = "min_count", "min_pattern_size", "max_pattern_size"
+    if not isinstance(sizes, Mapping) or sizes.keys() - keys:
+        raise TypeError(f"{name} must hold {', '.join(keys)}, but is {reprlib.repr(value)}")
+    count, shortest, longest = (LENGTH.check(key, sizes.get(key) or 0) for key in keys)
+    if count and sizes.get("max_pattern_size") is None:
+        raise ValueError(f"{name} must hold max_pattern_size, without which it is off")
+    if not longest:
+        return None
+    return RepetitionLimit(count, [0], shortest=shortest or 1, longest=longest)
 
 
 def biases(name: str, value: object) -> Biases:

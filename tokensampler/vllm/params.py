@@ -31,6 +31,7 @@ _TWINS: dict[str, tuple[object, type[ts.Stage]]] = {
     "bad_words": ([], ts.BannedSequences),
     "min_tokens": (0, ts.MinTokens),
     "thinking_token_budget": (None, ts.ThinkingBudget),
+    "repetition_detection": (None, ts.RepetitionLimit),
 }
 _FROM_THE_MODEL = (
     "vLLM's server takes what a request leaves out from the model's generation_config.json, "
@@ -47,7 +48,7 @@ def sampling_params(
     The engine needs `logits_processors=["tokensampler.vllm:Processor"]`.
 
     Args:
-        sampler: one without hooks, and with one value for each setting.
+        sampler: one without hooks or controls of your own, and with one value for each setting.
         seed: replaces the sampler's.
         kwargs: other arguments of SamplingParams, such as `max_tokens`, `n` or `stop`.
     """
@@ -110,8 +111,12 @@ def _refuse_idle(params: SamplingParams) -> None:
 
 
 def _refuse_twins(params: SamplingParams, sampler: ts.Sampler) -> None:
+    stages = settings.every_stage(sampler)
+    kinds = set(map(type, stages))
+    if any(isinstance(stage, ts.Thinking) and stage.budget is not None for stage in stages):
+        kinds.add(ts.ThinkingBudget)
     for name, (off, kind) in _TWINS.items():
-        if getattr(params, name) not in (None, off) and kind in map(type, sampler.stages):
+        if kind in kinds and getattr(params, name) not in (None, off):
             hint = f". {_FROM_THE_MODEL}" if name == "repetition_penalty" else ""
             raise ValueError(
                 f"vLLM's {name} and {KEY}'s {kind.__name__} would both act: give only one{hint}"

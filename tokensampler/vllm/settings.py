@@ -11,11 +11,12 @@ from tokensampler.settings import SettingError, Settings, sampler_arguments, voc
 from tokensampler.settings.dialects import VLLM_PLUG_IN
 from tokensampler.settings.values import whole
 from tokensampler.typing import Tokenizer
+from tokensampler.vllm.tokenizers import ByteTokenizer
 
 KEY = "tokensampler"
 _LONGEST_TEXT = 1 << 22
 _MOST_STAGES = 64
-_STAGES = {
+_STAGES: dict[str, Any] = {
     name: kind
     for name in dir(ts)
     if isinstance(kind := getattr(ts, name), type) and ts.Stage in kind.__mro__[1:]
@@ -53,7 +54,8 @@ class Description:
             made = ts.Sampler(**arguments, vocab_size=vocab_size(tokenizer))
         else:
             with self.settings.blaming("stages"):
-                made = ts.Sampler(stages=list(map(_read_stage, self.stages)))
+                real = None if isinstance(tokenizer, ByteTokenizer) else tokenizer
+                made = ts.Sampler(stages=[_read_stage(each, real) for each in self.stages])
                 made.start()  # refuses settings for several rows
         options = {"backend": backend, "on_invalid": "ignore", **self.options}
         try:
@@ -96,24 +98,45 @@ def write(sampler: ts.Sampler, seed: int | None) -> str:
     options = {name: getattr(sampler, name) for name in _OPTIONS}
     if sampler.backend == "auto":  # the engine's own choice stands
         del options["backend"]
-    stages = [_write_stage(stage) for stage in sampler.stages]
-    return json.dumps({"stages": stages, "seed": seed, **options})
+    return json.dumps({"stages": list(map(_write_stage, sampler.stages)), "seed": seed, **options})
 
 
-def _read_stage(written: dict[str, Any]) -> ts.Stage:
-    settings = dict(written)
-    name = settings.pop("stage", None)
+def every_stage(sampler: ts.Sampler) -> list[object]:
+    """With those that draw the thought."""
+    inner = (stage.sampler for stage in sampler.stages if isinstance(stage, ts.Thinking))
+    return [stage for each in (sampler, *filter(None, inner)) for stage in each.stages]
+
+
+def _read_stage(written: Any, tokenizer: Tokenizer | None, in_thought: bool = False) -> ts.Stage:
+    """Without a tokenizer, a control is only checked."""
+    arguments = dict(written)
+    name = arguments.pop("stage", None)
     if not isinstance(name, str) or name not in _STAGES:
         raise ValueError(f"stage must be one of {', '.join(_STAGES)}, but is {reprlib.repr(name)}")
-    stage: ts.Stage = _STAGES[name](**settings)
+    kind, more = _STAGES[name], {}
+    if kind is ts.Thinking and (inner := arguments.pop("sampler", None)) is not None:
+        allowed, accepts = _OWN["stages"]
+        if in_thought or not accepts(inner):
+            raise ValueError(f"Thinking's sampler must be {allowed}, with no Thinking")
+        more["sampler"] = ts.Sampler(stages=[_read_stage(each, tokenizer, True) for each in inner])
+    is_control = hasattr(kind, "from_data")
+    stage: ts.Stage = (
+        kind.from_data(arguments, tokenizer, **more) if is_control else kind(**arguments)
+    )
     return stage
 
 
-def _write_stage(stage: ts.Stage | ts.Hook) -> dict[str, object]:
+def _write_stage(stage: Any) -> dict[str, object]:
     name = type(stage).__name__
-    if not isinstance(stage, ts.Stage) or _STAGES.get(name) is not type(stage):
-        raise ValueError(f"a request to vLLM is data, so it cannot hold the hook {stage!r:.80}")
-    settings = {each.name: getattr(stage, each.name) for each in dataclasses.fields(stage)}
+    if _STAGES.get(name) is not type(stage):
+        what = "the hook" if callable(stage) else f"your own {name},"
+        raise ValueError(f"a request to vLLM is data, so it cannot hold {what} {stage!r:.80}")
+    if hasattr(stage, "as_data"):
+        arguments = stage.as_data()
+    else:
+        arguments = {each.name: getattr(stage, each.name) for each in dataclasses.fields(stage)}
     if isinstance(stage, ts.LogitBias):
-        settings["bias"] = dict(settings["bias"])
-    return {"stage": name, **settings}
+        arguments["bias"] = dict(arguments["bias"])
+    if isinstance(stage, ts.Thinking) and stage.sampler is not None:
+        arguments["sampler"] = list(map(_write_stage, stage.sampler.stages))
+    return {"stage": name, **arguments}

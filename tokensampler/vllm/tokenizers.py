@@ -1,6 +1,6 @@
 """The tokenizers that turn a request's texts, such as DRY's breakers, into ids."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from tokensampler.vllm.interface import VllmConfig, cached_tokenizer_from_config
 
@@ -11,8 +11,6 @@ class ByteTokenizer:
     It has every id, and spends one on each byte, so it lets no phrase by that is too long.
     """
 
-    think_start_tokens: Sequence[int] | None = None
-    think_end_tokens: Sequence[int] | None = None
     eos_token_ids: Collection[int] = ((1 << 24) - 1,)
 
     def __len__(self) -> int:
@@ -28,9 +26,6 @@ class ByteTokenizer:
 class ModelTokenizer:
     """The model's own, with the end tokens of its generation config too."""
 
-    think_start_tokens: Sequence[int] | None = None
-    think_end_tokens: Sequence[int] | None = None
-
     def __init__(self, config: VllmConfig) -> None:
         model = config.model_config
         self._inner = cached_tokenizer_from_config(model)
@@ -42,6 +37,10 @@ class ModelTokenizer:
 
     def __len__(self) -> int:
         return self._size
+
+    def __getattr__(self, name: str) -> object:
+        """The controls read its vocabulary and its chat template."""
+        return getattr(self._inner, name)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self._require()
