@@ -194,6 +194,24 @@ def test_a_thinking_budget(client):
         assert answer.choices[0].message.content.startswith("acc")
 
 
+def test_a_budget_finishes_the_character_and_writes_its_message(client):
+    fields = {"model": "@agent", "max_tokens": 12, "chat_template_kwargs": {"open_thinking": True}}
+    fields |= {"allowed_tokens": [0xC3, 0xA9], "temperature": 0}
+    fields |= {"banned_sequences": [[0xC3, 0xC3], [0xA9, 0xA9], [THINK, 0xA9]]}
+    answer = client.chat(thinking_budget=3, reasoning_budget_message=" So.", **fields)
+    assert answer.choices[0].message.reasoning == "éé So."
+
+
+def test_banned_strings_and_repetition_detection(client):
+    assert client.text(banned_strings=["AA", "bab"], **ABC) == "abacabac"
+    loop = {"repetition_detection": {"min_count": 3, "max_pattern_size": 4}}
+    (choice,) = client.complete(**ABC, **loop).choices
+    assert (choice.text, choice.finish_reason) == ("aaa", "stop")
+    fields = {"model": "@agent", "logit_bias": {ord("x"): 9, C: 9}, "banned_tokens": [THINK + 2]}
+    message = client.chat(**fields, **loop, max_tokens=20).choices[0].message
+    assert (message.reasoning, message.content) == ("xxx", "accc")
+
+
 def test_a_prompt_that_is_wholly_cached(client, lm):
     prompt = "Once" + client.text("Once", allowed_tokens=[ord("x")], max_tokens=3)
     answer = client.complete(prompt, seed=2, **WARM)

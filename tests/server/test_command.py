@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import threading
+from pathlib import Path
 from unittest import mock
 
 import mlx_lm.server
@@ -85,6 +86,12 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(serve, folders, tmp
     folder = shutil.copytree(folders["abc"], tmp_path / "beams")
     (folder / "generation_config.json").write_text('{"num_beams": 4}')
     assert_one_line(serve("--model", folder, "--defaults=model"), "--defaults model", "num_beams")
+
+
+def test_an_end_token_that_is_no_number_is_named(serve, folders, tmp_path):
+    folder = with_config(folders, tmp_path / "model")
+    Path(folder, "generation_config.json").write_text('{"eos_token_id": ["256"]}')
+    assert_one_line(serve("--model", folder), "eos_token_id must hold integer")
 
 
 def test_the_help_has_mlx_lm_s_flags_and_ours_and_not_the_key(serve, monkeypatch):

@@ -4,12 +4,13 @@ import json
 import re
 
 import pytest
+import torch
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
 import tokensampler as ts
-from tests.support.tiny_models import EOS
+from tests.support.tiny_models import EOS, tiny_tokenizer
 from tests.vllm.engines import PROMPTS, SAMPLERS, generate
 from tokensampler.vllm import sampling_params
 
@@ -69,6 +70,25 @@ def test_the_fields_of_the_server_use_the_models_tokenizer(llm, model):
     [texts] = generate(llm, PROMPTS[2:], with_fields(fields, seed=3, max_tokens=12))
     assert texts == model.texts(ts.Sampler(stages=stages), PROMPTS[2], 3, 12)
     assert texts[0][10:] == [EOS]
+
+
+def test_our_controls_use_the_models_tokenizer(llm, model):
+    tokenizer, prompt = tiny_tokenizer(), list(b"Hi[")
+    inner = ts.Sampler(allowed_tokens=list(b"xyzXYZ"), temperature=9)
+    thinking = ts.Thinking(tokenizer, budget=5, message="ok", sampler=inner, markers=("[", "]"))
+    controls = [ts.BannedPhrases(["x", "ab"], tokenizer), ts.RepetitionLimit(3, [EOS])]
+    sampler = ts.Sampler(stages=[thinking, *controls, ts.AllowedTokens(list(b"aB"))])
+    [[tokens]] = generate(llm, [prompt], sampling_params(sampler, seed=7, max_tokens=20))
+    assert re.fullmatch(b"[yzYZ]{3,5}ok]B*a*", bytes(tokens[:-1]))
+    assert tokens[-1] == EOS
+    generation = sampler.start(prompt, seed=7)
+    for token in tokens:
+        ids = torch.tensor([[*prompt, *generation.tokens]])
+        assert generation.step(model.llama(ids).logits[0, -1].detach()) == token
+
+    fields = {"banned_strings": ["B"], "allowed_tokens": list(b"ab")}
+    fields |= {"repetition_detection": {"min_count": 3, "max_pattern_size": 2}}
+    assert generate(llm, [prompt], with_fields(fields, max_tokens=9)) == [[[*b"aaa", EOS]]]
 
 
 def test_structured_output(llm, model):

@@ -6,11 +6,13 @@ import re
 
 import pytest
 from vllm import SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams
 
 import tokensampler as ts
+from tests.support.tiny_models import tiny_tokenizer
 from tokensampler.vllm import Processor, sampling_params, settings
-from tokensampler.vllm.tokenizers import ByteTokenizer
 
+TOKENIZER = tiny_tokenizer()
 EVERY_STAGE = [
     ts.LogitBias({3: 0.1, 4: -math.inf}),
     ts.BannedTokens([1]),
@@ -37,6 +39,10 @@ EVERY_STAGE = [
     ts.XTC(0.5, special_tokens=[1], end_tokens=[2]),
     ts.Mirostat(),
     ts.AdaptiveP(0.5),
+    ts.BannedPhrases(["é", "Ab"], TOKENIZER, ignore_case=False),
+    ts.RepetitionLimit(3, [8], shortest=2),
+    ts.Thinking(TOKENIZER, budget=3, message="So.", markers=("<t>", [2, 3])),
+    ts.Thinking(TOKENIZER, markers=(1, 2), sampler=ts.Sampler(top_k=3)),
 ]
 
 
@@ -50,8 +56,10 @@ def test_every_stage_and_option_reaches_the_engine_as_it_was():
     for stage in EVERY_STAGE:
         sampler = ts.Sampler(stages=[stage], vocab_size=100, backend="cpu", on_invalid="raise")
         text = sampling_params(sampler).extra_args["tokensampler"]
-        arrived = settings.read(text).sampler(ByteTokenizer())
-        assert (arrived.stages, repr(arrived)) == (sampler.stages, repr(sampler))
+        arrived = settings.read(text).sampler(TOKENIZER)
+        assert repr(arrived) == repr(sampler)
+        # A Sampler, such as that of a thought, is equal only to itself.
+        assert arrived.stages == sampler.stages or getattr(stage, "sampler", None)
 
 
 def test_the_seed_is_the_samplers_unless_one_is_given():
@@ -79,6 +87,11 @@ def test_the_seed_is_the_samplers_unless_one_is_given():
         ({"reasoning_budget": 9}, "reasoning_budget is left to vLLM"),
         ({"backend": "reference"}, "backend must be"),
         ({"backend": "cuda"}, "backend cannot be used: backend='cuda' needs an NVIDIA GPU"),
+        ({"reasoning_budget_message": "So."}, "reasoning_budget_message is not supported"),
+        ({"stages": [{"stage": "BannedPhrases", "phrases": [""]}]}, "phrases must each have"),
+        ({"stages": [{"stage": "Thinking", "budget": -1}]}, "budget must be"),
+        ({"stages": [{"stage": "Thinking", "sampler": 1}]}, "Thinking's sampler must be"),
+        ({"stages": [1]}, "stages cannot be used"),
         ({"stages": [], "top_k": 3}, "top_k cannot be given with stages"),
         ({"stages": [{"stage": "Sampler"}]}, "stage must be one of"),
         ({"stages": [{"stage": "TopK", "n": 1}]}, "unexpected keyword argument 'n'"),
@@ -144,9 +157,28 @@ def test_seeds_that_cannot_be_followed_are_refused(fields, others, message):
         validate(fields, **others)
 
 
+def test_a_control_that_vllm_has_too_is_refused():
+    thinking = ts.Thinking(TOKENIZER, budget=3, markers=(1, 2))
+    with pytest.raises(ValueError, match=r"thinking_token_budget and .* would both act"):
+        sampling_params(ts.Sampler(stages=[thinking]), thinking_token_budget=3)
+    sizes = {"min_count": 3, "max_pattern_size": 4}
+    theirs = RepetitionDetectionParams(**sizes)
+    with pytest.raises(ValueError, match=r"repetition_detection and .* would both act"):
+        validate({"repetition_detection": sizes}, repetition_detection=theirs)
+    read = ts.Sampler.from_settings({"repetition_detection": theirs, "stop_token_ids": [8]}, "vllm")
+    assert read.stages == (ts.RepetitionLimit(3, [8], longest=4),)
+
+
+class Digits:
+    def matcher(self, prompt):
+        raise AssertionError("it is refused before any request starts")
+
+
 def test_a_sampler_that_is_not_one_requests_data_is_refused():
     with pytest.raises(ValueError, match="cannot hold the hook"):
         sampling_params(ts.Sampler(stages=[lambda tokens, scores: scores]))
+    with pytest.raises(ValueError, match="cannot hold your own Digits"):
+        sampling_params(ts.Sampler(stages=[Digits()]))
     with pytest.raises(ValueError, match="split"):
         sampling_params(ts.Sampler(temperature=[1, 2]))
     with pytest.raises(TypeError, match=r"must be a tokensampler\.Sampler"):

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
 import tokensampler as ts
 from tests.emulator import emulated_cuda
-from tests.support.tiny_models import VOCAB_SIZE
+from tests.support.tiny_models import EOS, VOCAB_SIZE
 from tokensampler.vllm import Processor, sampling_params
 
 PROMPT = [5, 6, 7]
@@ -57,7 +57,7 @@ def left(scores):
 @pytest.mark.parametrize("asker", ["request", "engine", "nobody"])
 def test_on_an_emulated_gpu(make, asker):
     own = {"tokensampler": {"backend": "cuda"}} if asker == "engine" else {}
-    with emulated_cuda() as device, mock.patch.object(ts, "step", wraps=ts.step) as spy:
+    with emulated_cuda() as device, mock.patch.object(ts, "draw_batch", wraps=ts.draw_batch) as spy:
         processor = make(additional_config=own)
         sampler = SAMPLER.replace(backend="cuda" if asker == "request" else "auto")
         assert processor.add_request(1, sampling_params(sampler))
@@ -67,6 +67,18 @@ def test_on_an_emulated_gpu(make, asker):
     assert [call.args[1].shape for call in spy.call_args_list] == [(1, VOCAB_SIZE)]
     assert left(scores[1]) == [SAMPLER.start(PROMPT).step(SCORES[1])]
     assert np.array_equal(scores[[0, 2]], SCORES[[0, 2]])
+
+
+def test_requests_for_two_back_ends_share_a_step(make):
+    nothing_left = ts.Sampler(allowed_tokens=[5], banned_tokens=[5], backend="cpu")
+    with emulated_cuda():
+        processor = make()
+        samplers = SAMPLER.replace(backend="cuda"), nothing_left, SAMPLER
+        for slot, sampler in enumerate(samplers):
+            processor.add_request(slot, sampling_params(sampler))
+        scores = step(processor, device="cuda")
+    first, last = (SAMPLER.start(PROMPT).step(SCORES[row]) for row in (0, 2))
+    assert list(map(left, scores)) == [[first], [EOS], [last]]
 
 
 def test_it_follows_a_token_that_vllm_wrote_in_place_of_ours(make):

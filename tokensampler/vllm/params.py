@@ -1,6 +1,7 @@
 """Our settings in vLLM's SamplingParams: putting them there, admitting them, and their seed."""
 
 import dataclasses
+import json
 from typing import Any
 
 import tokensampler as ts
@@ -57,9 +58,10 @@ def sampling_params(
     extra = dict(kwargs.pop("extra_args", None) or {})
     if KEY in extra:
         raise ValueError(f"extra_args must not hold {KEY!r}, which is made from the sampler")
+    written = settings.write(sampler)
     seed = sampler.start(seed=seed).seed
     vllm_seed = None if seed is None else seed % _SEED_LIMIT
-    extra[KEY] = settings.write(sampler, None if seed == vllm_seed else seed)
+    extra[KEY] = json.dumps(written | {"seed": None if seed == vllm_seed else seed})
     params = SamplingParams(seed=vllm_seed, extra_args=extra, **kwargs)
     admit(params)
     return params

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import random
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,13 +16,13 @@ from tokensampler.vllm.interface import (
     VllmConfig,
 )
 from tokensampler.vllm.params import admit, asks_for_us
-from tokensampler.vllm.request import Request
 from tokensampler.vllm.settings import KEY
+from tokensampler.vllm.slot import Slot
 from tokensampler.vllm.tokenizers import ModelTokenizer
 
 
-class _Row(NamedTuple):
-    """A row of the scores. Under speculation a request has one more for each drafted token."""
+class _Turn(NamedTuple):
+    """What a row of the scores is for. A request has one more row for each drafted token."""
 
     number: int
     slot: int
@@ -40,11 +39,9 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         self._backend = _default_backend(vllm_config.additional_config)
         self._tokenizer = ModelTokenizer(vllm_config)
         self._states = req_states
-        self._requests: dict[int, Request] = {}
+        self._slots: dict[int, Slot] = {}
         # Those with memory that have lost their slots, and may only have been preempted.
-        self._displaced: collections.deque[Request] = collections.deque(
-            maxlen=req_states.max_num_reqs
-        )
+        self._displaced: collections.deque[Slot] = collections.deque(maxlen=req_states.max_num_reqs)
         # The ranks of one replica admit the same requests in the same order, so they agree.
         replica = vllm_config.parallel_config.data_parallel_index
         self._seeds = random.Random(f"{vllm_config.model_config.seed} {replica}")
@@ -55,17 +52,17 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
             admit(sampling_params)
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
-        before = self._requests.pop(req_idx, None)
+        before = self._slots.pop(req_idx, None)
         if before and before.has_memory and before.generation:
             self._displaced.append(before)
         if not asks_for_us(sampling_params):
             return False
         seed = self._seeds.getrandbits(64)
-        self._requests[req_idx] = Request(sampling_params, self._tokenizer, self._backend, seed)
+        self._slots[req_idx] = Slot(sampling_params, self._tokenizer, self._backend, seed)
         return True
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
-        if self._requests.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
+        if self._slots.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
             return logits
         chosen: dict[int, int] = {}
         for drafted, rows in itertools.groupby(self._own_rows(ctx), lambda row: row.drafted):
@@ -80,54 +77,49 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         logits[list(chosen), list(chosen.values())] = 0
         return logits
 
-    def _own_rows(self, ctx: LogitsContext) -> list[_Row]:
+    def _own_rows(self, ctx: LogitsContext) -> list[_Turn]:
         """First rows first. vLLM discards what is drawn before the last chunk of a prefill."""
         columns = ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos + 1
         table = torch.stack([column.long() for column in columns], dim=1).tolist()
-        rows = [_Row(number, *values) for number, values in enumerate(table)]
+        rows = [_Turn(number, *values) for number, values in enumerate(table)]
         prefill = self._states.prefill_len.np
         own = [
             row
             for row in rows
-            if row.slot in self._requests and row.length - row.drafted >= prefill[row.slot]
+            if row.slot in self._slots and row.length - row.drafted >= prefill[row.slot]
         ]
         return sorted(own, key=lambda row: row.drafted)
 
-    def _catch_up(self, row: _Row) -> None:
-        request, start = self._requests[row.slot], int(self._states.prompt_len.np[row.slot])
-        if request.ended or request.is_at(row.length - start, row.last_token):
-            return
-        ids = self._states.all_token_ids.gpu[row.slot, : row.length].tolist()
-        others = itertools.chain(self._requests.values(), reversed(self._displaced))
+    def _catch_up(self, row: _Turn) -> None:
+        """vLLM may have overruled a draw, or come back from preemption."""
+        slot, start = self._slots[row.slot], int(self._states.prompt_len.np[row.slot])
+        generation, position = slot.generation, row.length - start
         try:
-            request.follow(ids[:start], ids[start:], others)
+            if generation is not None and generation.position == position > 0:
+                # The drafts before the last token were those drawn, so the ids need not be read.
+                generation.follow([row.last_token], start=position - 1)
+            elif not slot.ended:
+                ids = self._states.all_token_ids.gpu[row.slot, : row.length].tolist()
+                others = itertools.chain(self._slots.values(), reversed(self._displaced))
+                slot.follow(ids[:start], ids[start:], others)
         except Exception as error:
-            request.end(error)
+            slot.end(error)
 
-    def _draw(self, rows: list[_Row], logits: torch.Tensor) -> dict[int, int]:
-        """Each row's token by its number, from one call for each back end."""
-        requests = {row.number: self._requests[row.slot] for row in rows}
-        tokens: dict[int, int] = {}
-        for backend in sorted({request.backend for request in requests.values()}):
-            tokens |= _step({n: r for n, r in requests.items() if r.backend == backend}, logits)
-        return {n: r.end_token if r.ended else tokens[n] for n, r in requests.items()}
-
-
-def _step(requests: Mapping[int, Request], logits: torch.Tensor) -> dict[int, int]:
-    """If the batch fails, each request goes alone, so that only the one at fault ends."""
-    going = {n: request.generation for n, request in requests.items() if request.generation}
-    if not going:
-        return {}
-    try:
-        tokens = ts.step(list(going.values()), logits[list(going)]).tolist()
-    except Exception as error:
-        if len(going) > 1:
-            return {n: t for i in going for n, t in _step({i: requests[i]}, logits).items()}
-        requests[min(going)].end(error)
-        return {}
-    for number, token in zip(going, tokens, strict=True):
-        requests[number].drew(token, logits[number])
-    return dict(zip(going, tokens, strict=True))
+    def _draw(self, rows: list[_Turn], logits: torch.Tensor) -> dict[int, int]:
+        """Each row's token by its number. A request that cannot go on gets its end token."""
+        slots = {row.number: self._slots[row.slot] for row in rows}
+        tokens = {number: slot.end_token for number, slot in slots.items()}
+        going = {number: slot.generation for number, slot in slots.items() if slot.generation}
+        if not going:
+            return tokens
+        drawn = ts.draw_batch(list(going.values()), logits[list(going)])
+        results = zip(going, drawn.token.tolist(), drawn.status.tolist(), strict=True)
+        for row, (number, token, status) in enumerate(results):
+            if row in drawn.errors or status & ts.Status.EMPTY:
+                slots[number].end(drawn.errors.get(row, "its scores and settings leave no token"))
+            else:
+                tokens[number] = token
+        return tokens
 
 
 def _check_engine(config: VllmConfig) -> None:

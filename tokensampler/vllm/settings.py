@@ -93,12 +93,12 @@ def read(text: object) -> Description:
     return Description(settings, stages, options)
 
 
-def write(sampler: ts.Sampler, seed: int | None) -> str:
-    """The text that `read` makes the same chain of."""
+def write(sampler: ts.Sampler) -> dict[str, object]:
+    """The object whose text `read` makes the same chain of."""
     options = {name: getattr(sampler, name) for name in _OPTIONS}
     if sampler.backend == "auto":  # the engine's own choice stands
         del options["backend"]
-    return json.dumps({"stages": list(map(_write_stage, sampler.stages)), "seed": seed, **options})
+    return {"stages": list(map(_write_stage, sampler.stages)), **options}
 
 
 def every_stage(sampler: ts.Sampler) -> list[object]:
