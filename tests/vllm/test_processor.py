@@ -70,7 +70,7 @@ def test_on_an_emulated_gpu(make, asker):
 
 
 def test_requests_for_two_back_ends_share_a_step(make):
-    nothing_left = ts.Sampler(allowed_tokens=[5], banned_tokens=[5], backend="cpu")
+    nothing_left = ts.Sampler(allowed_tokens=[5], banned_tokens=[5], on_invalid="raise")
     with emulated_cuda():
         processor = make()
         samplers = SAMPLER.replace(backend="cuda"), nothing_left, SAMPLER
