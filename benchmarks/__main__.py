@@ -22,6 +22,7 @@ SECTIONS = {
     "metal_host": "the Python that builds a lazy Metal call, with the kernels stubbed",
     "rollouts": "scoring written tokens, against transformers",
     "grammar": "JSON under five schemas: whether it is valid, and the cost of a step",
+    "reasoning": "a step with Thinking, RepetitionLimit, 1,000 phrases, and everything on",
     "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",
     "drafts": "how many drafted tokens verify accepts, on real models",
     "decode": "the sampler's share of a real transformers run",

@@ -17,7 +17,8 @@ def checked(mask: object, size: int, source: object) -> Words | None:
     if mask is None:
         return None
     words = np.asarray(mask)
-    if words.dtype not in (np.int32, np.uint32) or words.shape[:-1] not in ((), (1,)):
+    shapes = (words.size,), (1, words.size)
+    if words.dtype not in (np.int32, np.uint32) or words.shape not in shapes:
         problem = f"has shape {words.shape} and dtype {words.dtype}"
     elif words.size == size > 1 and not (words >> 1).any():
         problem = "has a word for each token"

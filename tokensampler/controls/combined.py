@@ -206,8 +206,8 @@ def _markers_of(grammar: Constraint | None, matcher: Matcher | None) -> Markers 
     """Those of a grammar that lets the model think first."""
     if isinstance(phases := getattr(matcher, "phases", None), Phases):
         return phases.markers
-    thinking = getattr(grammar, "thinking", None)
-    return Markers(*map(tuple, thinking)) if isinstance(thinking, tuple) else None
+    ids = getattr(grammar, "thinking", None)
+    return Markers(tuple(ids[0]), tuple(ids[1])) if isinstance(ids, tuple) else None
 
 
 def _append_to_all(matchers: list[Matcher], ids: list[int]) -> None:
