@@ -202,3 +202,46 @@ def test_an_older_whisper_is_refused(run, monkeypatch):
     monkeypatch.setattr(older, transformers.LlamaForCausalLM)  # with no monitor_progress
     with pytest.raises(ValueError, match="upgrade to transformers 5"):
         transcribe(run, ts.Sampler(seed=1), 1, model=model)
+
+
+def test_details_run_on_through_the_windows():
+    features, mask = clips(1, 2)
+    options = {"attention_mask": mask, "return_timestamps": True, "return_logprobs": True}
+    _, details = hf.generate(tiny_whisper(), ts.Sampler(seed=1), features, **options)
+    assert [len(each.logprobs) for each in details] == [STEPS, 2 * STEPS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("CsmForConditionalGeneration", "depth decoder"),
+        ("DiaForConditionalGeneration", "drops the logits processors"),
+        ("DiffusionGemmaForBlockDiffusion", "denoises"),
+    ],
+)
+def test_a_loop_that_cannot_take_a_sampler_is_refused_with_the_reason(name, reason):
+    kind = getattr(transformers, name)
+    config = kind.config_class()
+    if "Diffusion" in name:  # its default config has no experts, which its layers need
+        config.text_config.update(
+            {"num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 8}
+        )
+    with torch.device("meta"):
+        model = kind(config)
+    with pytest.raises(ValueError, match=f"cannot run in {name}: .*{reason}"):
+        hf.generate(model, ts.Sampler(), torch.tensor([[1, 2]]), max_new_tokens=2)
+
+
+@both_ways
+def test_musicgen_runs_without_guidance_and_says_so_with_it(run):
+    sizes = {"hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.MusicgenDecoderConfig(
+        vocab_size=50, num_codebooks=2, pad_token_id=50, bos_token_id=50, **sizes
+    )
+    model, start = transformers.MusicgenForCausalLM(config).eval(), torch.full((2, 1), 50)
+    model.generation_config.update(decoder_start_token_id=50, num_return_sequences=1)
+    sampler = ts.Sampler(allowed_tokens=[7])
+    assert run(model, sampler, start, guidance_scale=1, max_new_tokens=4).unique().tolist() == [7]
+    with pytest.raises(ValueError, match="pass guidance_scale=1"):
+        run(model, sampler, start, guidance_scale=3, max_new_tokens=4)

@@ -91,6 +91,12 @@ def test_an_assistant_changes_nothing(model, do_sample):
     assert tokens == by_hand(model, sampler, b"Once", STEPS)
 
 
+def test_a_stage_with_memory_learns_from_the_token_after_a_wrong_draft(model):
+    sampler = ts.Sampler(stages=[ts.Mirostat(3, 0.9)], seed=7)
+    tokens = run(model, hf.SamplerLogitsProcessor(sampler), b"Once", assistant_model=tiny_model(1))
+    assert tokens == by_hand(model, sampler, b"Once", STEPS)
+
+
 @pytest.mark.parametrize(
     "setting", [{"num_beams": 2}, {"watermarking_config": transformers.WatermarkingConfig()}]
 )

@@ -310,3 +310,28 @@ def test_details_and_scores_tell_which_rows_ended(model, encode):
     )
     assert [each.finished for each in details] == [True, False]
     assert not model.compute_transition_scores(output.sequences, output.scores).any()
+
+
+@with_and_without_a_hook
+@pytest.mark.parametrize("kind", ["batch", "assistant", "lookup"])
+def test_details_give_each_tokens_logprob_and_kept_ids(model, encode, hooks, kind):
+    stages = [ts.AllowedTokens([*b"abcdef."]), *hooks, ts.Temperature(3), ts.TopP(0.9)]
+    sampler = ts.Sampler(stages=stages, seed=3)
+    inputs, drafts = {
+        "batch": (encode(*PROMPTS), {}),
+        "assistant": (encode("abab"), {"assistant_model": tiny_model(1)}),
+        "lookup": (encode("abcdefabcdef"), {"prompt_lookup_num_tokens": 3}),
+    }[kind]
+    options = {"max_new_tokens": STEPS, "eos_token_id": ord("."), **drafts}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    output, details = hf.generate(model, sampler, inputs, return_kept=True, **options)
+    _, others = hf.generate(model, sampler, inputs, return_logprobs=True, **options)
+    written = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+    assert kind != "batch" or len({len(each.kept) for each in details}) > 1
+    for row, (ids, each, other) in enumerate(zip(written, details, others, strict=True)):
+        ids = [token for token in ids if token != EOS]
+        probs = [sampler.probs(scores[row], tokens=[]) for scores in output.logits[: len(ids)]]
+        assert [kept.tolist() for kept in each.kept] == [p.nonzero()[0].tolist() for p in probs]
+        chances = [p[token] for p, token in zip(probs, ids, strict=True)]
+        assert torch.tensor(other.logprobs).exp().tolist() == pytest.approx(chances, rel=1e-5)
+        assert each.logprobs is None and other.kept is None and each == other

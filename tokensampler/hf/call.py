@@ -1,32 +1,22 @@
-"""The logits processor of `hf.generate`, which knows the call because it made it."""
+"""The front end: the logits processor for one call of a model's `generate`.
 
-import copy
-import functools
-import inspect
-import weakref
+`hf.generate` tells it about the call from the arguments that it passes on, and a
+`SamplerLogitsProcessor` from the frame of the `generate` that it finds itself in.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias, cast
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from transformers import (
-    EosTokenCriteria,
-    GenerationMixin,
-    MaxLengthCriteria,
-    MaxTimeCriteria,
-    PreTrainedModel,
-    StopStringCriteria,
-)
+from numpy.typing import NDArray
+from transformers import PreTrainedModel, StopStringCriteria
 
-from tokensampler.hf.decoding import Decoding, Loop, Windows
-from tokensampler.hf.drafts import DRAFT_SETTINGS, asks_what_is_forbidden, share_ids, without_stops
-from tokensampler.hf.histories import Trail, starts_with
-from tokensampler.hf.requests import Requests, end_tokens
-from tokensampler.hf.settings import Arguments, id_list, refuse_old_whisper
+from tokensampler.hf.decoding import Decoding, DrawnToken, LoopFacts, real
+from tokensampler.hf.drafts import asks_what_is_forbidden, share_ids, without_stops
+from tokensampler.hf.requests import Requests, Sample
 
-Criterion: TypeAlias = Callable[..., torch.Tensor]
-
-_REPLACE_A_DEFAULT = (EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria)
+_WINDOW_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, so that nearby seeds never meet
 
 
 @dataclass(frozen=True)
@@ -37,222 +27,124 @@ class Details:
         seed: the one that it was given, or took.
         finished: whether it ends in an end token, and so was not cut short. With a grammar, the
             text is then a whole one of that grammar.
+        logprobs: with `return_logprobs`, each new token's log-probability in the distribution
+            sampled, up to the row's end.
+        kept: with `return_kept`, the ids that could be drawn at each of those tokens, for `score`.
     """
 
     seed: int
     stream: int
     finished: bool
+    logprobs: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+    kept: list[NDArray[np.int32]] | None = field(default=None, repr=False, compare=False)
 
 
-class Call:
-    """One call of a model's `generate`. The ids of its first step are the prompt.
+class GenerateCall:
+    """Most calls run one loop. Whisper's runs one every 30 s, on the clips that are left.
 
     Attributes:
-        windows: its loops, or None before the first draw.
+        samples: all rows of the call, as its first loop had them.
+        decoding: the loop in progress, or None before the first draw.
+        drafter: the model that is drafting right now.
     """
 
     def __init__(
         self,
         requests: Requests,
-        arguments: Arguments,
-        copies: int,
-        stops: StopStringCriteria | None,
+        model: PreTrainedModel | None = None,
+        looks_up: bool = False,
+        stops: StopStringCriteria | None = None,
     ) -> None:
-        self._requests, self._arguments = requests, arguments
-        self._copies, self._stops = copies, stops
-        # transformers asks for the signature of `processor.__call__` at every step. Working it out
-        # from a method costs as much as the draw, so this one has it ready.
-        ready = functools.partial(Call.__call__, cast(Call, weakref.proxy(self)))
-        vars(ready)["__signature__"] = inspect.signature(ready)
-        vars(self)["__call__"] = ready
-        self._stock = _is_stock(arguments.model)
-        self._looks_up = bool(arguments["prompt_lookup_num_tokens"])
-        self._drafts = arguments["assistant_model"] is not None or any(
-            arguments[name] for name in DRAFT_SETTINGS
-        )
-        self._drafter: PreTrainedModel | None = None  # the model that is drafting right now
-        self._trail: Trail | None = None
-        self._fewest = self._take_over_for_grammars() if requests.has_grammar else 0
-        self._ends = _known_ends(arguments, self._stock)
-        self._clips: list[bool] | None = None
-        self.windows: Windows | None = None
+        self._requests, self._model, self._looks_up, self._stops = requests, model, looks_up, stops
+        self.samples: list[Sample] = []
+        self.decoding: Decoding | None = None
+        self.drafter: PreTrainedModel | None = None
+        self._loops = 0
+        self._drawn: dict[int, list[list[DrawnToken]]] = {}  # each row's tokens in each loop
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if self._drafter is not None:
-            if not share_ids(self._drafter, self._arguments.model):
-                return scores  # it drafts unaided, and the sampler verifies
-            scores = self._decoding_for(input_ids, scores).propose(input_ids, scores)
-            return self._vetted(input_ids, scores, scores.argmax(dim=1))
-        if self._looks_up and asks_what_is_forbidden(scores):
-            return self._vetted(input_ids, scores, input_ids.unique())
-        return self._decoding_for(input_ids, scores).choose(input_ids, scores)
+    def process(
+        self,
+        input_ids: torch.Tensor,
+        scores: torch.Tensor,
+        loop_of: Callable[[torch.Tensor], LoopFacts],
+    ) -> torch.Tensor:
+        """`loop_of` gives the loop that some ids belong to. Each loop has its own `prompt`."""
+        if self.drafter is not None and not share_ids(self.drafter, self._model):
+            return scores  # it drafts unaided, and the sampler verifies
+        if self.drafter is None and self._looks_up and asks_what_is_forbidden(scores):
+            return without_stops(self._stops, input_ids, scores, input_ids.unique())
+        loop = loop_of(input_ids)
+        if self.decoding is None or loop.prompt is not self.decoding.loop.prompt:
+            self.decoding = self._begin(loop, scores)
+        if self.drafter is None or loop.samples:
+            return self.decoding.choose(input_ids, scores)
+        scores = self.decoding.propose(input_ids, scores)
+        return without_stops(self._stops, input_ids, scores, scores.argmax(dim=1))
 
-    def as_drafter(self, model: PreTrainedModel) -> PreTrainedModel:
-        """The model, but with a `generate` that tells this processor that it is drafting."""
+    def _begin(self, loop: LoopFacts, scores: torch.Tensor) -> Decoding:
+        requests, prompts = self._requests, _unpadded(loop.prompt, loop.mask)
+        if not self._loops:
+            # Whisper's prompt is its own making, and its first window need not hold every clip.
+            histories = [[] for _ in loop.clips] if loop.clips else prompts
+            sources = _sources(loop, len(histories)) if requests.by_prompt else None
+            self.samples = requests.samples(histories, sources, loop.copies, scores)
+        samples, shared = self.samples, None if requests.has_grammar else requests.shared
+        rows = [row for row, kept in enumerate(loop.clips or [True] * len(prompts)) if kept]
+        if loop.clips or self._loops:
+            # For a static cache, Whisper fills the batch up again with rows that it ignores.
+            chosen = [row % len(samples) for row in rows] + [0] * (len(prompts) - len(rows))
+            samples = self._again([samples[row] for row in chosen], prompts, scores)
+            if shared and chosen != list(range(len(self.samples))):
+                alike = all(each.sampler is samples[0].sampler for each in samples)
+                shared = samples[0].sampler if alike else None
+        decoding = Decoding(loop, samples, shared, requests.reports)
+        decoding.end(range(len(rows), len(prompts)))
+        for row, drawn in zip(rows, decoding.drawn, strict=False):
+            self._drawn.setdefault(row, []).append(drawn)
+        self._loops += 1
+        return decoding
 
-        def generate(*args: object, **kwargs: object) -> object:
-            self._drafter = model
-            try:
-                return model.generate(*args, **kwargs)
-            finally:
-                self._drafter = None
-
-        return with_generate(model, generate)
-
-    def watched(self, criterion: Criterion) -> Criterion:
-        """The stopping criterion, made to tell this processor which rows it ends."""
-        # transformers knows its own by their type. Drafts are for one row, whose end is the loop's.
-        if self._drafts or not self._ends or type(criterion) in _REPLACE_A_DEFAULT:
-            return criterion
-        return _Watched(criterion, self)
-
-    def grammar_has_ended(self, input_ids: torch.Tensor, scores: object) -> torch.Tensor:
-        """A stopping criterion: each grammar has its own end tokens, which the model may lack."""
-        if self._drafts:  # transformers 4 also asks about drafts that it then takes back
-            ends = end_tokens(self._requests.grammars(1, 1)[0])
-            return torch.tensor([int(input_ids[0, -1]) in ends], device=input_ids.device)
-        assert self.windows is not None
-        decoding = self.windows.decoding
-        pairs = zip(input_ids[:, -1].tolist(), decoding.rows, strict=True)
-        ended = [token in end_tokens(row.grammar) for token, row in pairs]
-        decoding.end(index for index, flag in enumerate(ended) if flag)
-        return torch.tensor(ended, device=input_ids.device)
-
-    def follow_windows(self) -> None:
-        """Whisper reports each clip's progress before each window, and drops finished ones."""
-        refuse_old_whisper()
-        users = self._arguments["monitor_progress"]
-
-        def monitor(progress: torch.Tensor) -> None:
-            self._clips, self._trail = (progress[:, 0] < progress[:, 1]).tolist(), None
-            if users is not None:
-                users(progress)
-
-        self._arguments.given["monitor_progress"] = monitor
-
-    def details(self, output: object) -> list[Details]:
-        assert self.windows is not None
-        last = self.windows.last_tokens()
-        if self._drafts and self._stock:  # the last draws may have been past the length allowed
-            sequences: torch.Tensor = getattr(output, "sequences", output)
-            last = dict(enumerate(sequences[:, -1].tolist()))
-        ends = self._ends or self._arguments.ends
+    def _again(
+        self, samples: list[Sample], prompts: list[list[int]], scores: torch.Tensor
+    ) -> list[Sample]:
+        """Rows of the call in this loop, which has prompts and random words of its own."""
+        keys = [((each.seed + self._loops * _WINDOW_STEP) % 2**64, each.stream) for each in samples]
+        if self._loops and self._requests.takes_seed_for_each_loop:
+            seed = self._requests.fresh_seed(scores)
+            keys = [(seed, self.samples[0].stream + row) for row in range(len(samples))]
         return [
-            Details(row.seed, row.stream, last.get(index) in (end_tokens(row.grammar) or ends))
-            for index, row in enumerate(self.windows.batch.rows)
+            each._replace(prompt=prompt, generated=(), seed=seed, stream=stream)
+            for each, prompt, (seed, stream) in zip(samples, prompts, keys, strict=True)
         ]
 
-    def _take_over_for_grammars(self) -> int:
-        """Gives min_new_tokens. transformers would mask the end even where nothing else is left."""
-        arguments, given = self._arguments, self._arguments.given
-        if self._drafts:  # there is one row, and only eos_token_id keeps drafts from running on
-            own = end_tokens(self._requests.grammars(1, 1)[0])
-            if not set(own) <= set(arguments.ends):
-                given["eos_token_id"] = [*arguments.ends, *own]
-        fewest: int = arguments["min_new_tokens"] or 0
-        if fewest:
-            given["min_new_tokens"] = None
-        return fewest
 
-    def _vetted(self, ids: torch.Tensor, scores: torch.Tensor, tried: torch.Tensor) -> torch.Tensor:
-        return scores if self._stops is None else without_stops(self._stops, ids, scores, tried)
-
-    def _decoding_for(self, ids: torch.Tensor, scores: torch.Tensor) -> Decoding:
-        if self.windows is None:
-            self.windows = Windows(self._requests, self._loop(ids), scores)
-        elif self._stock or self._continues(ids):
-            return self.windows.decoding
-        else:
-            self.windows.next(self._loop(ids), scores)
-        self._trail = Trail(ids.cpu().numpy().copy())
-        return self.windows.decoding
-
-    def _continues(self, input_ids: torch.Tensor) -> bool:
-        """A model with a `generate` of its own may run several loops in it."""
-        if self._trail is None:
-            return False
-        ids = input_ids.cpu().numpy().copy()
-        if self._drafts:
-            return starts_with(ids, self._trail.first)
-        continues, self._trail.last = self._trail.is_next_step(ids), ids
-        return continues
-
-    def _loop(self, prompt: torch.Tensor) -> Loop:
-        arguments = self._arguments
-        record = bool(arguments["output_scores"] and arguments["return_dict_in_generate"])
-        source = None
-        if arguments.has_encoder:
-            given = (arguments[name] for name in ("inputs", "input_ids"))
-            source = next((each for each in given if each is not None), torch.empty(0))
-        return Loop(
-            prompt,
-            self._mask(prompt),
-            self._copies,
-            self._drafts,
-            record=record,
-            argmax_only=self._stock and not (record or self._drafts or arguments["do_sample"]),
-            rated=self._clips is not None and arguments["logprob_threshold"] is not None,
-            ends=self._ends,
-            fewest=self._fewest,
-            pad=arguments.pad,
-            source=source,
-            source_mask=arguments["attention_mask"],
-            clips=self._clips,
+def check_tensors(input_ids: object, scores: object) -> None:
+    if not isinstance(input_ids, torch.Tensor) or not isinstance(scores, torch.Tensor):
+        raise TypeError(
+            "input_ids and scores must be torch tensors, but are "
+            f"{type(input_ids).__name__} and {type(scores).__name__}"
+        )
+    if input_ids.ndim != 2 or scores.ndim != 2 or input_ids.shape[0] != scores.shape[0]:
+        is_guided = input_ids.ndim == scores.ndim == 2 and 2 * len(input_ids) == len(scores)
+        raise ValueError(
+            "a sampler draws one token a row, so input_ids must be [rows, length] and scores "
+            f"[rows, V], but their shapes are {tuple(input_ids.shape)} and {tuple(scores.shape)}"
+            + is_guided
+            * ". Guidance that runs after the sampler does this: pass guidance_scale=1"
         )
 
-    def _mask(self, prompt: torch.Tensor) -> torch.Tensor | None:
-        """The prompt's attention mask, as transformers has it by now."""
-        arguments = self._arguments
-        if self._clips is not None:  # Whisper pads the text of earlier windows itself
-            return prompt != arguments.pad
-        mask = arguments.mask_for(prompt)
-        if mask is None:
-            return None
-        if arguments.has_encoder and mask.shape[1] == prompt.shape[1] - 1:
-            mask = torch.cat([torch.ones_like(mask[:, :1]), mask], dim=1)  # for the start token
-        elif not self._stock:
-            mask = mask[:, : prompt.shape[1]]  # BLIP drops the end of its prompt
-        return mask.repeat_interleave(max(len(prompt) // len(mask), 1), dim=0)
+
+def _unpadded(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
+    return [row[keep].tolist() for row, keep in zip(ids.cpu(), real(ids, mask), strict=True)]
 
 
-class _Watched:
-    def __init__(self, criterion: Criterion, call: Call) -> None:
-        self._criterion, self._call = criterion, call
-
-    def __call__(self, input_ids: torch.Tensor, scores: object, **kwargs: object) -> torch.Tensor:
-        done = self._criterion(input_ids, scores, **kwargs)
-        if self._call.windows is not None:
-            flags = torch.as_tensor(done).expand(len(input_ids)).tolist()
-            self._call.windows.decoding.end(row for row, flag in enumerate(flags) if flag)
-        return done
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._criterion, name)
-
-
-def with_generate(model: PreTrainedModel, generate: Callable[..., object]) -> PreTrainedModel:
-    """A model with the same weights and another `generate`."""
-    stand_in = copy.copy(model)
-    vars(stand_in)["generate"] = generate  # a compiled model would pass a plain assignment on
-    return stand_in
-
-
-def _is_stock(model: PreTrainedModel) -> bool:
-    """Whether it runs transformers' usual loop, once."""
-    generate = model.generate
-    return (
-        inspect.ismethod(generate)
-        and generate.__func__ is GenerationMixin.generate
-        and type(generate.__self__)._sample is GenerationMixin._sample  # type: ignore[attr-defined]
-    )
-
-
-def _known_ends(arguments: Arguments, stock: bool) -> tuple[int, ...]:
-    """The end tokens, or none if the model's own `generate` may have others in mind."""
-    for criterion in arguments["stopping_criteria"] or ():
-        if type(criterion) is EosTokenCriteria:
-            return tuple(id_list(criterion.eos_token_id))
-    known = (
-        stock or "eos_token_id" in arguments.given or arguments.model_type in ("whisper", "blip")
-    )
-    return tuple(arguments.ends) if known else ()
+def _sources(loop: LoopFacts, rows: int) -> list[list[int]] | None:
+    """The ids that an encoder read for each row, which are none if it read audio or an image."""
+    source, mask = loop.source, loop.source_mask
+    if source is None:
+        return None
+    if source.ndim != 2 or source.is_floating_point():
+        return [[] for _ in range(rows)]
+    if mask is not None:
+        mask = mask[:: max(len(mask) // len(source), 1)]  # it may have been repeated already
+    return [ids for ids in _unpadded(source, mask) for _ in range(rows // len(source))]

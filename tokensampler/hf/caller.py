@@ -8,49 +8,37 @@ itself, and needs none of this.
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import FrameType
+from typing import NamedTuple
 
-import torch
 import transformers
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
+from tokensampler.hf.decoding import LoopFacts
+from tokensampler.hf.drafts import DRAFT_SETTINGS
+from tokensampler.hf.settings import id_list
 from tokensampler.hf.stateful import Processor
 
 _GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 _SAMPLE = inspect.unwrap(GenerationMixin._sample).__code__
 
 
-@dataclass(frozen=True)
-class Window:
-    """Whisper's own `generate` calls transformers' usual one for every 30 s of audio."""
-
-    config: GenerationConfig  # the same object for all windows of a call
-    clips: list[bool]  # which of the call's rows are still in the batch
-    copies: int
-    temperatures: tuple[float | None, ...]
-
-
-@dataclass(frozen=True)
-class Caller:
+class Caller(NamedTuple):
+    loop: LoopFacts
     model: PreTrainedModel
-    config: GenerationConfig  # the merged one: each call has its own, which lives as long as it
-    prompt: torch.Tensor  # the ids [rows, length] that decoding starts from
-    mask: torch.Tensor | None  # their attention mask
+    config: GenerationConfig  # the merged one of this loop
+    call: GenerationConfig  # an object that lives as long as the call, with all its loops
     processors: tuple[Processor, ...]  # those given as logits_processor=
-    assistant: PreTrainedModel | None  # the one given as assistant_model=
-    drafter: PreTrainedModel | None  # the model that is drafting for this call right now
     keywords: frozenset[str]  # the names of the settings that were passed
-    source: torch.Tensor | None  # what an encoder read
-    source_mask: torch.Tensor | None
-    unfinished: torch.Tensor | None  # 0 for each row that gets padding from now on
-    window: Window | None
+    drafter: PreTrainedModel | None  # the model that is drafting for this call right now
+    ended: list[int]  # the rows that get padding from now on
+    temperatures: tuple[float | None, ...] = ()  # those that Whisper would try in turn
 
 
-def find_caller() -> Caller | None:
+def find_caller(processor: Processor) -> Caller | None:
     """None in a loop that is not transformers' own."""
     try:
-        return _read_frames()
+        return _read_frames(processor)
     except KeyError as error:
         raise RuntimeError(
             f"SamplerLogitsProcessor cannot tell where this call started: generate in transformers "
@@ -58,14 +46,13 @@ def find_caller() -> Caller | None:
         ) from None
 
 
-def _read_frames() -> Caller | None:
-    drafter = unfinished = None
-    stack = _stack()
+def _read_frames(processor: Processor) -> Caller | None:
+    drafter, going, stack = None, [], _stack()
     for frame in stack:
         if frame.f_code is _SAMPLE and drafter is None:
             names = frame.f_locals
-            padded = names["has_eos_stopping_criteria"]
-            unfinished = names["unfinished_sequences"] if padded else None
+            if names["has_eos_stopping_criteria"]:
+                going = names["unfinished_sequences"].tolist()
         if frame.f_code is not _GENERATE:
             continue
         names = frame.f_locals
@@ -73,35 +60,44 @@ def _read_frames() -> Caller | None:
             return None
         model, config = names["self"], names["generation_config"]
         if config.is_assistant:
-            drafter, unfinished = model, None
+            drafter, going = model, []
             continue
         has_encoder, inputs = model.config.is_encoder_decoder, names["model_kwargs"]
-        return Caller(
-            model,
-            config,
+        processors, keywords = tuple(names["logits_processor"]), frozenset(names["kwargs"])
+        drafts = names["assistant_model"] is not None or any(
+            getattr(config, name, None) for name in DRAFT_SETTINGS
+        )
+        loop = LoopFacts(
             names["input_ids"],
             inputs.get("decoder_attention_mask" if has_encoder else "attention_mask"),
-            tuple(names["logits_processor"]),
-            names["assistant_model"],
-            drafter,
-            frozenset(names["kwargs"]),
-            names["inputs_tensor"] if has_encoder else None,
-            inputs.get("attention_mask"),
-            unfinished,
-            _window(stack) if model.config.model_type == "whisper" else None,
+            config.num_return_sequences,
+            drafts,
+            free=drafts and processor not in processors,  # another one calls it, and may overrule
+            samples=config.do_sample,
+            ends=tuple(id_list(config.eos_token_id)) if drafts else (),
+            source=names["inputs_tensor"] if has_encoder else None,
+            source_mask=inputs.get("attention_mask"),
         )
+        ended = [row for row, flag in enumerate(going) if not flag]
+        caller = Caller(loop, model, config, config, processors, keywords, drafter, ended)
+        return _in_window(caller, stack) if model.config.model_type == "whisper" else caller
     return None
 
 
-def _window(stack: Iterator[FrameType]) -> Window | None:
+def _in_window(caller: Caller, stack: Iterator[FrameType]) -> Caller:
+    """Whisper's own `generate` calls transformers' usual one for every 30 s of audio."""
     for frame in stack:
         if frame.f_code.co_name == "generate_with_fallback":
             names = frame.f_locals
-            rows = len(names["seek"])
-            clips = [row in names["batch_idx_map"] for row in range(rows)]
-            copies = rows // names["batch_size"]
-            return Window(names["generation_config"], clips, copies, tuple(names["temperatures"]))
-    return None
+            rows, temperatures = len(names["seek"]), tuple(names["temperatures"])
+            loop = caller.loop._replace(
+                clips=[row in names["batch_idx_map"] for row in range(rows)],
+                copies=rows // names["batch_size"],
+                rated=caller.config.logprob_threshold is not None,
+            )
+            call = names["generation_config"]
+            return caller._replace(loop=loop, call=call, temperatures=temperatures)
+    return caller
 
 
 def _stack() -> Iterator[FrameType]:

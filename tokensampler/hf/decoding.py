@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 import tokensampler as ts
-from tokensampler.hf.requests import Batch, Requests
-from tokensampler.hf.steps import BatchSteps, RowSteps, has_hooks
+from tokensampler.hf.hooks import WholeBatch, has_controls, is_hook
+from tokensampler.hf.requests import Sample, split
 
 _LEAST_DOUBT = 1e-30  # what a token that is certain leaves to the others
+_IDLE = ts.Sampler(temperature=0, seed=0, on_invalid="ignore")  # for the rows that have ended
 
 
-@dataclass(frozen=True)
-class Loop:
+class LoopFacts(NamedTuple):
     """What is known about the loop before its first step."""
 
     prompt: torch.Tensor  # the ids [rows, length] that it starts from
@@ -24,8 +24,8 @@ class Loop:
     copies: int = 1  # how many consecutive rows come from each prompt
     drafts: bool = False  # it tries tokens that it may take back
     free: bool = False  # it may write any ids, whatever was drawn
+    samples: bool = False  # it samples from our scores, where the usual loop takes their argmax
     record: bool = False  # it returns scores, which should be those sampled
-    argmax_only: bool = False  # all that it does with our scores is take their argmax
     rated: bool = False  # it reads the model's log-probability of each token from our scores
     ends: tuple[int, ...] = ()  # the tokens that are known to end a row
     fewest: int = 0  # its min_new_tokens, if that is left to the sampler
@@ -35,142 +35,131 @@ class Loop:
     clips: list[bool] | None = None  # for Whisper: which of the call's rows are still in the batch
 
 
-class Windows:
-    """The loops of one call to `generate`. Most models run one; Whisper runs one every 30 s.
-
-    Attributes:
-        batch: all rows of the call, as the first loop had them.
-        decoding: the loop in progress.
-    """
-
-    def __init__(self, requests: Requests, loop: Loop, scores: torch.Tensor) -> None:
-        # Whisper's prompt is its own making, and its first window need not hold every clip.
-        histories = [[] for _ in loop.clips] if loop.clips else _unpadded(loop.prompt, loop.mask)
-        sources = _sources(loop, len(histories)) if requests.by_prompt else None
-        self.batch = requests.batch(histories, sources, loop.copies, scores)
-        self._last: dict[int, int] = {}
-        self._number = 0
-        self._fresh_seed = requests.fresh_seed
-        self._takes_seeds = self.batch.unseeded and not requests.reports_seed
-        self._begin(loop, scores)
-
-    def next(self, loop: Loop, scores: torch.Tensor) -> None:
-        self._last = self.last_tokens()
-        self._number += 1
-        self._begin(loop, scores)
-
-    def last_tokens(self) -> dict[int, int]:
-        """The last token drawn for each row of the call."""
-        return self._last | dict(zip(self._rows, self.decoding.last, strict=False))
-
-    def _begin(self, loop: Loop, scores: torch.Tensor) -> None:
-        batch, count = self.batch, len(loop.prompt)
-        self._rows = [row for row, kept in enumerate(loop.clips or [True] * count) if kept]
-        if loop.clips or self._number:
-            # For a static cache, Whisper fills the batch up again with rows that it ignores.
-            chosen = [row % len(batch.rows) for row in self._rows] + [0] * (count - len(self._rows))
-            batch = batch.window(self._number, chosen, _unpadded(loop.prompt, loop.mask))
-        if self._number and self._takes_seeds:
-            batch = batch.reseeded(self._fresh_seed(scores), self.batch.rows[0].stream)
-        self.decoding = Decoding(batch, loop)
-        self.decoding.end(range(len(self._rows), count))
+class DrawnToken(NamedTuple):
+    id: int
+    logprob: float | None = None
+    kept: NDArray[np.int32] | None = None
 
 
 class Decoding:
-    """A step's position is the length of its ids less the prompt's.
+    """Each row is a Generation that follows the loop's ids, less the prompt's.
+
+    Args:
+        shared: the sampler that has the settings of all rows, if there is one.
+        reports: whether to note each token's "logprobs" and "kept" ids.
 
     Attributes:
-        logprobs: if the loop records, each step's log-probabilities by position.
-        last: the last token drawn for each row, before it ended.
+        drawn: the tokens of each row, until it ended.
+        scores: if the loop records, each step's log-probabilities by position.
     """
 
-    def __init__(self, batch: Batch, loop: Loop) -> None:
-        self.loop, self.rows = loop, batch.rows
-        self.logprobs: dict[int, torch.Tensor] = {}
-        self._start = loop.prompt.shape[1]
-        self.last: list[int] = []
+    def __init__(
+        self, loop: LoopFacts, samples: list[Sample], shared: ts.Sampler | None, reports: set[str]
+    ) -> None:
+        self.loop, self.samples, self.start = loop, samples, loop.prompt.shape[1]
+        self.drawn: list[list[DrawnToken]] = [[] for _ in samples]
+        self.scores: dict[int, torch.Tensor] = {}
+        self._generations = [each.start(loop.fewest, loop.ends) for each in samples]
+        self._logprobs, self._keeps = 0 if "logprobs" in reports else None, "kept" in reports
         self._ended: set[int] = set()
         self._ends, self._next = frozenset(loop.ends), 0
-        self._text: list[int] = []  # with drafts, all the tokens of the one row
-        self._is_short = loop.argmax_only and loop.prompt.is_cpu
-        self._one_hot = np.zeros((1, 1), np.float32)  # the widest so far, which one row uses again
-        self._steps: BatchSteps | RowSteps
-        if batch.sampler and (loop.free or loop.record or has_hooks(batch.sampler)):
-            self._steps = BatchSteps(batch.sampler, batch, _padding(loop.prompt, loop.mask))
-        else:
-            self._steps = RowSteps(batch, loop.fewest, loop.ends)
+        self._whole: WholeBatch | None = None
+        # In a free loop, a stage's memory keeps what it learnt from a draw that was not written,
+        # which a Generation would forget. Controls run only in a Generation.
+        if shared and (loop.free or any(map(is_hook, shared.stages))) and not has_controls(shared):
+            keys = np.array([(s.seed, s.stream, len(s.generated)) for s in samples], np.uint64)
+            _, shape = split(shared, len(samples), loop.copies)
+            self._whole = WholeBatch(
+                shared, keys.T.reshape(3, *shape), real(loop.prompt, loop.mask)
+            )
 
     def choose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """0 at the token drawn, and -inf elsewhere."""
-        loop, position = self.loop, ids.shape[1] - self._start
-        if loop.drafts:
-            if self._is_thrown_away(ids):
-                return scores
-        elif loop.argmax_only:  # so it wrote what was drawn
-            if not self._ends.isdisjoint(self.last):
-                self._follow(self.last)
-        elif position == self._next and position and not loop.free:
-            self._follow(ids[:, -1].tolist())
-        tokens, probs = self._steps.draw(ids, scores, position, loop.record)
-        for row in self._ended if self.last else ():
-            tokens[row] = self.last[row]  # for a loop that has no padding to write there
-        self.last, self._next = tokens, position + 1
-        if loop.drafts:
-            self._text[position:] = tokens
-        if probs is not None:
-            self.logprobs[position] = self._logarithms(probs).to(scores.device)
-        if self._is_short:
-            return self._as_far_as(tokens)
-        column = _column(tokens, scores)
-        if loop.rated:
-            return _on_top(tokens, scores.softmax(dim=1).gather(1, column)[:, 0], scores)
+        if not self._follow(ids):
+            return scores
+        column, probs = self._draw(ids, scores, self.loop.record or self._keeps)
+        if self.loop.record:
+            self.scores[self._next - 1] = self._logarithms(probs).to(scores.device)
+        if self.loop.rated:
+            return _on_top(column, scores.softmax(dim=1).gather(1, column), scores)
         return torch.full_like(scores, -math.inf).scatter_(1, column, 0.0)
 
     def propose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Scores with the token drawn on top at its own probability: an assistant model stops
         drafting when that falls below its threshold."""
-        if self._is_thrown_away(ids):
+        if not self._follow(ids):
             return scores
-        position = ids.shape[1] - self._start
         try:
-            tokens, probs = self._steps.draw(ids, scores, position, probs=True)
+            column, probs = self._draw(ids, scores, probs=True)
         except ts.InvalidScoresError:
             return scores  # the text may never get here, and if it does, `choose` raises
-        assert probs is not None
-        self._text[position:] = tokens
-        return _on_top(tokens, torch.from_numpy(probs[:, tokens[0]]), scores)
+        return _on_top(column, torch.from_numpy(probs).gather(1, column.cpu()), scores)
 
     def end(self, rows: Iterable[int]) -> None:
-        """The loop writes padding in these rows from now on."""
-        for row in rows:
-            if row not in self._ended:
-                self._ended.add(row)
-                self._steps.end(row)
+        """The loop ignores these rows' draws from now on, so nothing in them is a fault."""
+        for row in set(rows) - self._ended:
+            self._ended.add(row)
+            self._generations[row] = _IDLE.start()
 
-    def _is_thrown_away(self, ids: torch.Tensor) -> bool:
-        """transformers asks about every drafted position before it looks for a wrong draft or an
-        end token. Nothing need be drawn after either."""
-        written: list[int] = ids[0, self._start :].tolist()
-        wrong = not self.loop.free and written != self._text[: len(written)]
-        return wrong or not self._ends.isdisjoint(written)
-
-    def _follow(self, written: list[int]) -> None:
-        """Take note of the tokens that the loop wrote at the last step."""
-        for row, (token, drawn) in enumerate(zip(written, self.last, strict=True)):
-            if token in self._ends or drawn != token == self.loop.pad:
+    def _follow(self, ids: torch.Tensor) -> bool:
+        """Bring each row to what the loop has written. False if it will throw this step away."""
+        loop, position = self.loop, ids.shape[1] - self.start
+        if loop.drafts:
+            return self._follow_draft(ids[0, self.start :].tolist())
+        if loop.free and self._whole:
+            return True
+        sure = 0 if loop.free else max(min(position, self._next) - 1, 0)
+        for row, written in enumerate(ids[:, self.start + sure :].tolist()):
+            last, drawn = written[-1:], [token.id for token in self.drawn[row][-1:]]
+            if not self._ends.isdisjoint(last) or drawn != last == [loop.pad]:
                 self.end([row])
-            elif token != drawn and row not in self._ended:
-                self._steps.correct(row, token)
+            elif (written != drawn or position != self._next) and row not in self._ended:
+                self._follow_row(row, written, sure)
+        return True
 
-    def _as_far_as(self, tokens: list[int]) -> torch.Tensor:
-        """Scores that end at the highest token drawn. On a CPU, filling a whole row and finding its
-        argmax costs more than the draw."""
-        width = max(tokens) + 1
-        if len(tokens) == 1 and width <= self._one_hot.size:
-            return torch.from_numpy(self._one_hot[:, -width:])
-        self._one_hot = np.full((len(tokens), width), -np.inf, np.float32)
-        self._one_hot[range(len(tokens)), tokens] = 0
-        return torch.from_numpy(self._one_hot)
+    def _follow_draft(self, written: list[int]) -> bool:
+        """transformers asks about every drafted position before it looks for a wrong draft or an
+        end token. Nothing need be drawn after either, nor after what a control forbids."""
+        wrong = not self.loop.free and written != [x.id for x in self.drawn[0][: len(written)]]
+        if wrong or not self._ends.isdisjoint(written):
+            return False
+        try:
+            self._follow_row(0, written, 0)
+        except ValueError:
+            return False
+        return True
+
+    def _follow_row(self, row: int, written: list[int], position: int) -> None:
+        if not self._whole:
+            resumed = len(self.samples[row].generated)
+            self._generations[row].follow(written, start=resumed + position)
+
+    def _draw(
+        self, ids: torch.Tensor, scores: torch.Tensor, probs: bool
+    ) -> tuple[torch.Tensor, NDArray[np.float64]]:
+        """The tokens [rows, 1], and the probabilities [rows, V] if they are asked for."""
+        position = ids.shape[1] - self.start
+        draw: ts.Draw[torch.Tensor] | ts.BatchDraw[torch.Tensor] | None = None
+        if self._whole:
+            draw = self._whole.draw(ids, scores, position, self._ended, self._logprobs, probs)
+        elif probs or self._logprobs is not None:
+            draw = ts.draw_batch(self._generations, scores, logprobs=self._logprobs, probs=probs)
+            if draw.errors:
+                raise draw.errors[min(draw.errors)]
+        tokens = draw.token.reshape(-1) if draw else ts.step(self._generations, scores)
+        logprobs, weights = [None] * len(tokens), np.empty(0)
+        if draw and draw.logprob is not None:
+            logprobs = draw.logprob.reshape(-1).tolist()
+        if draw and draw.probs is not None:
+            weights = draw.probs.reshape(scores.shape)
+        for row, (token, own) in enumerate(zip(tokens.tolist(), self.drawn, strict=True)):
+            if row not in self._ended:
+                kept = np.flatnonzero(weights[row] > 0).astype(np.int32) if self._keeps else None
+                own[position:] = [DrawnToken(token, logprobs[row], kept)]
+            elif own:
+                tokens[row] = own[-1].id  # for a loop that has no padding to write there
+        self._next = position + 1
+        return tokens[:, None], weights
 
     def _logarithms(self, probs: NDArray[np.float64]) -> torch.Tensor:
         with np.errstate(divide="ignore"):
@@ -181,35 +170,14 @@ class Decoding:
         return torch.from_numpy(logprobs)
 
 
-def _padding(ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
-    """With embeddings for a prompt, the mask covers them and there are no ids to hide."""
-    return mask.cpu() == 0 if mask is not None and mask.shape == ids.shape else None
+def real(ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """Which ids are not padding. With embeddings for a prompt, the mask covers those instead."""
+    is_id = ids.cpu() >= 0
+    return is_id & (mask.cpu() != 0) if mask is not None and mask.shape == ids.shape else is_id
 
 
-def _unpadded(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
-    ids, padding = ids.cpu(), _padding(ids, mask)
-    kept = ids >= 0 if padding is None else (ids >= 0) & ~padding
-    return [row[keep].tolist() for row, keep in zip(ids, kept, strict=True)]
-
-
-def _sources(loop: Loop, rows: int) -> list[list[int]] | None:
-    """The ids that an encoder read for each row, which are none if it read audio or an image."""
-    source, mask = loop.source, loop.source_mask
-    if source is None:
-        return None
-    if source.ndim != 2 or source.is_floating_point():
-        return [[] for _ in range(rows)]
-    if mask is not None:
-        mask = mask[:: max(len(mask) // len(source), 1)]  # it may have been repeated already
-    return [ids for ids in _unpadded(source, mask) for _ in range(rows // len(source))]
-
-
-def _column(tokens: list[int], like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.array(tokens)[:, None]).to(like.device)
-
-
-def _on_top(tokens: list[int], chances: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _on_top(column: torch.Tensor, chances: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Scores whose argmax is each row's token, and whose softmax gives it that chance if it can."""
-    others = ((1 - chances).clamp(min=_LEAST_DOUBT) / like.shape[1]).log()[:, None]
-    top = torch.maximum(chances.log()[:, None], others + 1)
-    return others.to(like).expand_as(like).scatter(1, _column(tokens, like), top.to(like))
+    others = ((1 - chances).clamp(min=_LEAST_DOUBT) / like.shape[1]).log()
+    top = torch.maximum(chances.log(), others + 1)
+    return others.to(like).expand_as(like).scatter(1, column, top.to(like))

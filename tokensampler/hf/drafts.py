@@ -28,13 +28,15 @@ def asks_what_is_forbidden(scores: torch.Tensor) -> bool:
 
 
 def without_stops(
-    stops: StopStringCriteria, ids: torch.Tensor, scores: torch.Tensor, candidates: torch.Tensor
+    stops: StopStringCriteria | None, ids: torch.Tensor, scores: torch.Tensor, tried: torch.Tensor
 ) -> torch.Tensor:
-    """A draft's scores, less those of its candidates that would complete a stop string.
+    """A draft's scores, less those of the tokens tried that would complete a stop string.
 
     transformers looks for a stop string only at the end of each round of accepted drafts. If no
     draft may complete one, the model has to, and that ends the round.
     """
-    recent = ids[:, -stops.maximum_token_len :].expand(len(candidates), -1)
-    completes = stops(torch.cat([recent, candidates[:, None]], dim=1), None)
-    return scores.index_fill(1, candidates[completes], -torch.inf)
+    if stops is None:
+        return scores
+    recent = ids[:, -stops.maximum_token_len :].expand(len(tried), -1)
+    completes = stops(torch.cat([recent, tried[:, None]], dim=1), None)
+    return scores.index_fill(1, tried[completes], -torch.inf)

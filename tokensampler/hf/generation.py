@@ -7,24 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from transformers import (
-    LogitsProcessorList,
-    Pipeline,
-    PreTrainedModel,
-    StoppingCriteriaList,
-    StopStringCriteria,
-)
+from transformers import Pipeline, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
 import tokensampler as ts
-from tokensampler.hf.call import Call, Details, with_generate
+from tokensampler.hf.call import Details
 from tokensampler.hf.drafts import LOOKUP_ASKS
 from tokensampler.hf.edits import applied_unseen, warn_of_unseen
 from tokensampler.hf.inputs import append_generated, name_of_ids, repeat_prompts
 from tokensampler.hf.processor import SamplerLogitsProcessor
 from tokensampler.hf.ranks import across_ranks
 from tokensampler.hf.requests import Requests
-from tokensampler.hf.settings import Arguments, give_way, refuse_ignored
-from tokensampler.hf.stateful import for_request
+from tokensampler.hf.settings import GenerateKeywords, give_way, refuse_ignored, refuse_own_loop
+from tokensampler.hf.watched import WatchedCall, with_generate
 from tokensampler.typing import Constraint, Ids, Key
 
 
@@ -39,6 +33,8 @@ def generate(
     by_prompt: bool = False,
     grammar: Constraint | Sequence[Constraint | None] | None = None,
     return_details: bool = False,
+    return_logprobs: bool = False,
+    return_kept: bool = False,
     **kwargs: Any,
 ) -> Any:
     """What `model.generate(inputs, **kwargs)` returns, with the tokens that the sampler draws.
@@ -58,21 +54,24 @@ def generate(
             sampler has seen that prompt, so that neither the batch nor the order matters.
         grammar: one for all prompts, or a list with one or None for each.
         return_details: return `(output, details)`, with a `Details` for each returned row.
+        return_logprobs, return_kept: the same, with the details' `logprobs` or `kept` filled in.
     """
     if "seed" in kwargs:
         raise TypeError("generate takes seeds=, with one for each prompt, and no seed=")
     requests = Requests(sampler, seeds, stream, generated, by_prompt, grammar)
-    if not isinstance(return_details, bool):
-        raise TypeError(f"return_details must be True or False, but is {return_details!r}")
-    requests.reports_seed = return_details
+    asked = {"details": return_details, "logprobs": return_logprobs, "kept": return_kept}
+    for name, value in asked.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"return_{name} must be True or False, but is {value!r}")
+    requests.reports = {name for name, value in asked.items() if value}
     details: list[Details] = []
     if isinstance(model, Pipeline):
         output = _run_pipeline(model, requests, details, inputs, kwargs)
     else:
         inputs, kwargs = _checked_inputs(model, inputs, kwargs)
-        refuse_ignored(Arguments(model, kwargs).given, requests.samplers)
+        refuse_ignored(GenerateKeywords(model, kwargs).given, requests.samplers)
         output = _run_model(model, requests, details, inputs, **kwargs)
-    return (output, details) if return_details else output
+    return (output, details) if requests.reports else output
 
 
 def _checked_inputs(
@@ -103,8 +102,13 @@ def _run_model(
     inputs: object = None,
     **kwargs: object,
 ) -> object:
-    arguments = Arguments(model, kwargs)
+    refuse_own_loop(model)
+    arguments = GenerateKeywords(model, kwargs)
     given = arguments.given
+    if any(
+        isinstance(each, SamplerLogitsProcessor) for each in arguments["logits_processor"] or ()
+    ):
+        raise ValueError("logits_processor must hold no SamplerLogitsProcessor: generate adds one")
     give_way(arguments, requests.samplers)
     requests.across_ranks = across_ranks(model)
     unseen = {name for each in requests.samplers for name in applied_unseen(model, each)}
@@ -116,43 +120,18 @@ def _run_model(
     repeated = copies if copies > 1 and repeat_prompts(arguments, copies) else 1
     if requests.resumes:
         rows = len(given[name_of_ids(arguments)])
-        append_generated(arguments, requests.generated(rows, repeated))
+        append_generated(arguments, requests.each("generated", rows, repeated))
 
-    call = Call(requests, arguments, copies, stops)
-    output = _with_inputs(_hand_over(call, arguments, requests.has_grammar), given)
-    if call.windows is None:
+    call = WatchedCall(requests, arguments, copies, stops)
+    output = _with_inputs(call.hand_over(), given)
+    if call.decoding is None:
         raise ValueError(f"{type(model).__name__}.generate never called the sampler")
     details += call.details(output)
-    requests.prompts_done += len(call.windows.batch.rows) // copies
-    decoding = call.windows.decoding
-    if decoding.loop.record and getattr(output, "scores", None):
-        output.scores = tuple(decoding.logprobs[i] for i in range(len(output.scores)))
+    requests.prompts_done += len(call.samples) // copies
+    if call.decoding.loop.record and getattr(output, "scores", None):
+        output.scores = tuple(call.decoding.scores[i] for i in range(len(output.scores)))
     given.clear()  # it and the processor refer to each other, and would keep the inputs alive
     return output
-
-
-def _hand_over(call: Call, arguments: Arguments, has_grammar: bool) -> Callable[..., Any]:
-    """Make the arguments lead to the processor, and give the `generate` to call with them."""
-    given, run = arguments.given, arguments.model.generate
-    others = [for_request(each) for each in given.get("logits_processor") or ()]
-    if any(isinstance(each, SamplerLogitsProcessor) for each in others):
-        raise ValueError("logits_processor must hold no SamplerLogitsProcessor: generate adds one")
-    given["logits_processor"] = LogitsProcessorList([*others, call])
-    criteria = [call.watched(each) for each in given.get("stopping_criteria") or ()]
-    if has_grammar:
-        criteria.append(call.grammar_has_ended)
-    if criteria:
-        given["stopping_criteria"] = StoppingCriteriaList(criteria)
-    if given.get("assistant_model") is not None:
-        given["assistant_model"] = call.as_drafter(given["assistant_model"])
-    if arguments.model_type == "whisper" and arguments.has_encoder:
-        call.follow_windows()
-        if arguments["logprob_threshold"] is not None:
-            given["temperature"] = 0.0  # Whisper computes with it, and takes this for greedy
-    if arguments["assistant_early_exit"] and inspect.ismethod(run):  # it is its own assistant
-        return functools.partial(run.__func__, call.as_drafter(run.__self__))
-    generate: Callable[..., Any] = run
-    return generate
 
 
 def _with_inputs(generate: Callable[..., Any], given: Mapping[str, object]) -> Any:
@@ -174,7 +153,7 @@ def _copies(setting: object) -> int:
     return int(setting)
 
 
-def _stop_strings(arguments: Arguments) -> StopStringCriteria | None:
+def _stop_strings(arguments: GenerateKeywords) -> StopStringCriteria | None:
     """Turn the setting into a criterion, since an assistant model inherits it and then fails."""
     if not arguments["stop_strings"] or arguments["tokenizer"] is None:
         return None
@@ -206,7 +185,7 @@ def _run_pipeline(
     if from_making is None:  # as in transformers 4
         from_making = pipeline._forward_params
     asked = {**from_making, **kwargs, **(kwargs.get("generate_kwargs") or {})}
-    refuse_ignored(Arguments(model, asked).given, requests.samplers)
+    refuse_ignored(GenerateKeywords(model, asked).given, requests.samplers)
 
     requests.in_batches = True
     stand_in = copy.copy(pipeline)

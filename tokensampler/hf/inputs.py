@@ -2,7 +2,8 @@
 
 import torch
 
-from tokensampler.hf.settings import SAMPLING_SETTINGS, Arguments, id_list
+from tokensampler.hf.settings import GenerateKeywords, id_list
+from tokensampler.settings import SAMPLING_SETTINGS
 
 # Inputs whose first axis is the prompts in every model, and arguments that are no model's input.
 _BY_PROMPT = {
@@ -13,7 +14,7 @@ _LOOP_ARGUMENTS = {"logits_processor", "stopping_criteria", "streamer", "tokeniz
 _WAY_ROUND = "append the ids yourself, and pass generated= to a SamplerLogitsProcessor"
 
 
-def repeat_prompts(arguments: Arguments, copies: int) -> bool:
+def repeat_prompts(arguments: GenerateKeywords, copies: int) -> bool:
     """Whether it could. transformers does so only under do_sample, which costs a draw a step."""
     given, config = arguments.given, arguments.model.generation_config
     names = {name for name, value in given.items() if value is not None}
@@ -27,7 +28,7 @@ def repeat_prompts(arguments: Arguments, copies: int) -> bool:
     return False
 
 
-def name_of_ids(arguments: Arguments) -> str:
+def name_of_ids(arguments: GenerateKeywords) -> str:
     """The keyword that holds the prompts, to which `append_generated` can add."""
     name = "input_ids" if arguments["inputs"] is None else "inputs"
     ids = arguments[name]
@@ -36,7 +37,7 @@ def name_of_ids(arguments: Arguments) -> str:
     return name
 
 
-def append_generated(arguments: Arguments, generated: list[tuple[int, ...]]) -> None:
+def append_generated(arguments: GenerateKeywords, generated: list[tuple[int, ...]]) -> None:
     """Put each row's ids after its prompt, and pad on the left again."""
     given, name = arguments.given, name_of_ids(arguments)
     ids, mask_name = given[name], "attention_mask"

@@ -4,22 +4,20 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessor
+from transformers import LogitsProcessor
 
 import tokensampler as ts
+from tokensampler.hf.call import GenerateCall, check_tensors
 from tokensampler.hf.caller import Caller, find_caller
-from tokensampler.hf.decoding import Decoding, Loop, Windows
-from tokensampler.hf.drafts import DRAFT_SETTINGS, asks_what_is_forbidden, share_ids
+from tokensampler.hf.decoding import LoopFacts
 from tokensampler.hf.edits import applied_twice, applied_unseen, warn_of_unseen
 from tokensampler.hf.histories import Trail
-from tokensampler.hf.requests import Requests, Row
-from tokensampler.hf.settings import id_list, refuse_in_processor, refuse_in_whisper
+from tokensampler.hf.requests import Requests, Sample
+from tokensampler.hf.settings import refuse_in_processor, refuse_in_whisper, refuse_own_loop
 from tokensampler.typing import Ids, Key
-
-T = TypeVar("T")
 
 
 class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -47,11 +45,9 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         self._options: dict[str, Any] = {
             name: value for name, value in options.items() if value is not None
         }
-        # The calls in progress and their loops, by the id of a config that lives as long.
-        self._calls: dict[int, Windows] = {}
-        self._loops: dict[int, Decoding] = {}
-        self._own_loop: tuple[Decoding, Trail] | None = None
-        self._rows: list[Row] = []
+        self._calls: dict[int, GenerateCall] = {}  # by the id of a config that lives as long
+        self._own_loop: tuple[GenerateCall, LoopFacts, Trail] | None = None
+        self._rows: list[Sample] = []
         self._has_warned = False
 
     @property
@@ -66,68 +62,50 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """For ids [rows, length] and scores [rows, V]: 0 at each row's token, -inf elsewhere."""
-        _check_tensors(input_ids, scores)
-        caller = find_caller()
+        check_tensors(input_ids, scores)
+        caller = find_caller(self)
         if caller is None:
-            return self._decoding_of_own_loop(input_ids, scores).choose(input_ids, scores)
-        config, drafter = caller.config, caller.drafter
-        if drafter is not None and not share_ids(drafter, caller.model):
-            return scores  # it drafts unaided, and the sampler verifies
-        if config.prompt_lookup_num_tokens and asks_what_is_forbidden(scores):
-            return scores
-        if id(config) not in self._loops:
+            return self._in_own_loop(input_ids, scores)
+        call = self._calls.get(id(caller.call))
+        if call is None:
             self._check(caller)
-            _keep_with(config, self._loops, self._begin(caller, scores))
-        decoding = self._loops[id(config)]
-        if caller.unfinished is not None:
-            decoding.end(row for row, going in enumerate(caller.unfinished.tolist()) if not going)
-        if drafter is None or config.do_sample:
-            return decoding.choose(input_ids, scores)
-        return decoding.propose(input_ids, scores)
+            looks_up = bool(caller.config.prompt_lookup_num_tokens)
+            call = self._calls[id(caller.call)] = GenerateCall(
+                self._requests, caller.model, looks_up
+            )
+            weakref.finalize(caller.call, self._calls.pop, id(caller.call))
+        call.drafter = caller.drafter
+        if call.decoding and caller.ended:
+            call.decoding.end(caller.ended)
+        return self._process(call, caller.loop, input_ids, scores)
 
-    def _decoding_of_own_loop(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Decoding:
+    def _in_own_loop(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         ids = input_ids.to("cpu", torch.int64, copy=True).numpy()
-        if self._own_loop and self._own_loop[1].leads_to(ids):
-            self._own_loop[1].last = ids
-        else:
-            self._own_loop = self._start(Loop(input_ids, free=True), scores).decoding, Trail(ids)
-        return self._own_loop[0]
+        if not (self._own_loop and self._own_loop[2].leads_to(ids)):
+            self._own_loop = (
+                GenerateCall(self._requests),
+                LoopFacts(input_ids, free=True),
+                Trail(ids),
+            )
+        call, loop, trail = self._own_loop
+        trail.last = ids
+        return self._process(call, loop, input_ids, scores)
 
-    def _begin(self, caller: Caller, scores: torch.Tensor) -> Decoding:
-        config, window = caller.config, caller.window
-        drafts = caller.assistant is not None or any(
-            getattr(config, name, None) for name in DRAFT_SETTINGS
-        )
-        loop = Loop(
-            caller.prompt,
-            caller.mask,
-            window.copies if window else config.num_return_sequences,
-            drafts,
-            free=drafts,
-            rated=window is not None and config.logprob_threshold is not None,
-            ends=tuple(id_list(config.eos_token_id)) if drafts else (),
-            source=caller.source,
-            source_mask=caller.source_mask,
-            clips=window.clips if window else None,
-        )
-        if window is None:
-            return self._start(loop, scores).decoding
-        if id(window.config) in self._calls:
-            self._calls[id(window.config)].next(loop, scores)
-        else:
-            _keep_with(window.config, self._calls, self._start(loop, scores))
-        return self._calls[id(window.config)].decoding
-
-    def _start(self, loop: Loop, scores: torch.Tensor) -> Windows:
-        windows = Windows(self._requests, loop, scores)
-        self._rows = windows.batch.rows
-        return windows
+    def _process(
+        self, call: GenerateCall, loop: LoopFacts, input_ids: torch.Tensor, scores: torch.Tensor
+    ) -> torch.Tensor:
+        has_begun = bool(call.samples)
+        scores = call.process(input_ids, scores, lambda _: loop)
+        if not has_begun:
+            self._rows = call.samples
+        return scores
 
     def _check(self, caller: Caller) -> None:
         config, own = caller.config, caller.model.generation_config
+        refuse_own_loop(caller.model)
         refuse_in_processor(config, self._sampler)
-        if caller.window:
-            refuse_in_whisper(config, caller.window.temperatures)
+        if caller.loop.clips:
+            refuse_in_whisper(config, caller.temperatures)
         if any(each is self for each in caller.processors[:-1]):
             raise ValueError(
                 "SamplerLogitsProcessor must be last in logits_processor, since it leaves one "
@@ -154,21 +132,3 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Callable[..., "SamplerLogitsProcessor"], tuple[ts.Sampler]]:
         return functools.partial(SamplerLogitsProcessor, **self._options), (self._sampler,)
-
-
-def _keep_with(config: GenerationConfig, kept: dict[int, T], value: T) -> None:
-    kept[id(config)] = value
-    weakref.finalize(config, kept.pop, id(config))
-
-
-def _check_tensors(input_ids: object, scores: object) -> None:
-    if not isinstance(input_ids, torch.Tensor) or not isinstance(scores, torch.Tensor):
-        raise TypeError(
-            "input_ids and scores must be torch tensors, but are "
-            f"{type(input_ids).__name__} and {type(scores).__name__}"
-        )
-    if input_ids.ndim != 2 or scores.ndim != 2 or len(input_ids) != len(scores):
-        raise ValueError(
-            "input_ids must be [rows, length] and scores [rows, V], but their shapes are "
-            f"{tuple(input_ids.shape)} and {tuple(scores.shape)}"
-        )

@@ -1,27 +1,31 @@
 """What was asked for each prompt, spread over the rows of a batch."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import tokensampler as ts
+from tokensampler.hf.hooks import with_batch_axis
 from tokensampler.typing import Constraint, Ids, Key
 
-_WINDOW_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, so that nearby seeds never meet
 
+class Sample(NamedTuple):
+    """One row of a batch."""
 
-@dataclasses.dataclass(frozen=True)
-class Row:
     sampler: ts.Sampler  # with this row's settings
     prompt: list[int]  # without padding
-    generated: list[int]  # what an earlier run wrote after the prompt
+    generated: tuple[int, ...]  # what an earlier run wrote after the prompt
     seed: int
     stream: int
     grammar: Constraint | None
 
-    def start(self, sampler: ts.Sampler) -> ts.Generation:
+    def start(self, fewest: int, ends: tuple[int, ...]) -> ts.Generation:
+        """With `fewest` new tokens before one of `ends`, where the grammar allows that many."""
+        sampler, held_back = with_batch_axis(self.sampler), ends + end_tokens(self.grammar)
+        if fewest and held_back:
+            first = ts.MinTokens(len(self.generated) + fewest, held_back)
+            sampler = sampler.replace(stages=[first, *sampler.stages])
         return sampler.start(
             self.prompt,
             seed=self.seed,
@@ -29,33 +33,6 @@ class Row:
             generated=self.generated or None,
             grammar=self.grammar,
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    rows: list[Row]
-    sampler: ts.Sampler | None  # the one that can draw all rows as one, if there is one
-    shape: tuple[int, ...]  # of the rows, such that its settings line up with the first axis
-    unseeded: bool = False  # no row was given a seed
-
-    def reseeded(self, seed: int, first_stream: int) -> "Batch":
-        rows = [
-            dataclasses.replace(row, seed=seed, stream=stream)
-            for stream, row in enumerate(self.rows, first_stream)
-        ]
-        return dataclasses.replace(self, rows=rows)
-
-    def window(self, number: int, chosen: list[int], prompts: list[list[int]]) -> "Batch":
-        """Some of the rows in a later loop of the same call, with random words of its own."""
-        rows, offset = [self.rows[index] for index in chosen], number * _WINDOW_STEP
-        rows = [
-            dataclasses.replace(row, prompt=prompt, generated=[], seed=(row.seed + offset) % 2**64)
-            for row, prompt in zip(rows, prompts, strict=True)
-        ]
-        if chosen == list(range(len(self.rows))):
-            return Batch(rows, self.sampler, self.shape)
-        alike = all(row.sampler is rows[0].sampler for row in rows)
-        return Batch(rows, rows[0].sampler if alike and self.sampler else None, (len(rows),))
 
 
 class Requests:
@@ -83,30 +60,37 @@ class Requests:
         if not isinstance(by_prompt, bool):
             raise TypeError(f"by_prompt must be True or False, but is {by_prompt!r}")
         self.by_prompt = by_prompt
-        self._shared = sampler if isinstance(sampler, ts.Sampler) else None
+        self.shared = sampler if isinstance(sampler, ts.Sampler) else None
         self._values: dict[str, Any] = {
-            "sampler": self._shared or self.samplers,
-            "seeds": self._shared.seed if seeds is None and self._shared else _seeds(seeds),
+            "sampler": self.shared or self.samplers,
+            "seeds": self.shared.seed if seeds is None and self.shared else _seeds(seeds),
             "stream": _streams(stream),
             "generated": _generated(generated),
             "grammar": _grammars(grammar),
         }
+        self.resumes = bool(self._values["generated"])
+        self.has_grammar = any(each is not None for each in _listed(self._values["grammar"]))
         # A pipeline makes several batches of the prompts, and the lists run on through them.
         self.in_batches = False
         self.prompts_done = 0
-        self.reports_seed = False  # then an unseeded call takes one seed for all its loops
-        self.across_ranks: torch.Tensor | None = None  # on the ranks that must share that seed
+        self.reports: set[str] = set()  # which of "details", "logprobs" and "kept" are returned
+        self.across_ranks: torch.Tensor | None = None  # on the ranks that must share a fresh seed
 
     def fresh_seed(self, scores: torch.Tensor) -> int:
         return ts.fresh_seed(scores if self.across_ranks is None else self.across_ranks)
 
-    def batch(
+    @property
+    def takes_seed_for_each_loop(self) -> bool:
+        unseeded = self._values["seeds"] is None and all(s.seed is None for s in self.samplers)
+        return unseeded and not self.reports  # a seed that is reported has to replay all loops
+
+    def samples(
         self,
         histories: list[list[int]],
         sources: list[list[int]] | None,
         copies: int,
         scores: torch.Tensor,
-    ) -> Batch:
+    ) -> list[Sample]:
         """For rows that hold `copies` of each prompt in turn.
 
         Args:
@@ -115,47 +99,25 @@ class Requests:
             scores: those of the first step.
         """
         count = len(histories)
-        shape: tuple[int, ...] = (count,)
-        if self._shared:
-            samplers, shape = _split(self._shared, count, copies)
+        if self.shared:
+            samplers, _ = split(self.shared, count, copies)
         else:
-            samplers = [each.split(1)[0] for each in self._spread("sampler", count, copies)]
-        generated = self.generated(count, copies)
+            samplers = [each.split(1)[0] for each in self.each("sampler", count, copies)]
+        generated = self.each("generated", count, copies)
         prompts = list(map(_before, histories, generated))
         seeds, streams = self._keys(samplers, copies)
         if self.by_prompt:
-            seeds, streams = _keys_by_prompt(
-                samplers, sources or prompts, generated, seeds, streams
-            )
+            keys = map(_key_by_prompt, samplers, sources or prompts, generated, seeds, streams)
+            seeds, streams = map(list, zip(*keys, strict=True))
         fresh = self.fresh_seed(scores) if None in seeds else 0
-        rows = [
-            Row(sampler, prompt, list(ids), fresh if seed is None else seed, stream or 0, grammar)
-            for sampler, prompt, ids, seed, stream, grammar in zip(
-                samplers,
-                prompts,
-                generated,
-                seeds,
-                streams,
-                self.grammars(count, copies),
-                strict=True,
-            )
-        ]
-        return Batch(rows, None if self.has_grammar else self._shared, shape, set(seeds) == {None})
+        seeds = [fresh if seed is None else seed for seed in seeds]
+        grammars = self.each("grammar", count, copies)
+        return list(map(Sample, samplers, prompts, generated, seeds, streams, grammars))
 
-    @property
-    def has_grammar(self) -> bool:
-        given = self._values["grammar"]
-        return any(each is not None for each in (given if isinstance(given, list) else [given]))
-
-    def grammars(self, rows: int, copies: int) -> list[Constraint | None]:
-        return self._spread("grammar", rows, copies)
-
-    @property
-    def resumes(self) -> bool:
-        return bool(self._values["generated"])
-
-    def generated(self, rows: int, copies: int) -> list[tuple[int, ...]]:
-        return self._spread("generated", rows, copies)
+    def each(self, name: str, rows: int, copies: int) -> list[Any]:
+        """Each row's value of an argument."""
+        values = self._of_this_batch(name, rows, copies)
+        return [values[row * len(values) // rows] for row in range(rows)]
 
     def check_all_used(self) -> None:
         for name, values in self._values.items():
@@ -165,47 +127,35 @@ class Requests:
                     f"but has {len(values)}"
                 )
 
-    def _keys(
-        self, samplers: list[ts.Sampler], copies: int
-    ) -> tuple[list[int | None], list[int | None]]:
-        """Each row's seed and stream. Rows that share a seed count their streams up."""
+    def _keys(self, samplers: list[ts.Sampler], copies: int) -> tuple[list[Any], list[Any]]:
+        """Each row's seed and stream, or None. Rows that share a seed count their streams up."""
         count, values = len(samplers), self._values
-        seeds = self._spread("seeds", count, copies)
-        if isinstance(values["seeds"], list):
-            sharing = self._sharing("seeds", count, copies)
-        elif values["seeds"] is None and not self._shared:
-            seeds = [sampler.seed for sampler in samplers]
-            sharing = self._sharing("sampler", count, copies)
-        else:
-            sharing = 0  # all rows do, in earlier batches too
-        streams = self._spread("stream", count, copies)
+        seeds, owner = self.each("seeds", count, copies), "seeds"
+        if values["seeds"] is None and not self.shared:
+            seeds, owner = [sampler.seed for sampler in samplers], "sampler"
+        streams = self.each("stream", count, copies)
         if isinstance(values["stream"], list):
-            places = [row % self._sharing("stream", count, copies) for row in range(count)]
+            places = self._places("stream", count, copies)
         elif self.by_prompt:
             if values["stream"] is None:
                 return seeds, streams  # the sampler counts how often it has seen each prompt
             places = [row % copies for row in range(count)]
         else:
-            first = self.prompts_done * copies
-            places = [
-                row % sharing if sharing and seed is not None else first + row
-                for row, seed in enumerate(seeds)
-            ]
+            first = self.prompts_done * copies  # one seed for all rows holds in earlier batches too
+            has_own = [isinstance(values[owner], list) and seed is not None for seed in seeds]
+            places = self._places(owner, count, copies)
+            places = [places[row] if has_own[row] else first + row for row in range(count)]
         return seeds, [(stream or 0) + place for stream, place in zip(streams, places, strict=True)]
 
-    def _spread(self, name: str, rows: int, copies: int) -> list[Any]:
-        """Each row's value of an argument."""
-        if not isinstance(self._values[name], list):
-            return [self._values[name]] * rows
-        values, sharing = self._of_this_batch(name, rows, copies), self._sharing(name, rows, copies)
-        return [values[row // sharing] for row in range(rows)]
-
-    def _sharing(self, name: str, rows: int, copies: int) -> int:
-        """How many consecutive rows share each entry of a list."""
-        return rows // len(self._of_this_batch(name, rows, copies))
+    def _places(self, name: str, rows: int, copies: int) -> list[int]:
+        """Each row's place among the consecutive rows that share its value of an argument."""
+        sharing = rows // len(self._of_this_batch(name, rows, copies))
+        return [row % sharing for row in range(rows)]
 
     def _of_this_batch(self, name: str, rows: int, copies: int) -> list[Any]:
-        values: list[Any] = self._values[name]
+        values = self._values[name]
+        if not isinstance(values, list):
+            return [values]
         prompts, done = rows // copies, self.prompts_done
         if self.in_batches:
             if done + prompts > len(values):
@@ -251,7 +201,7 @@ def _generated(generated: Ids | None) -> tuple[int, ...] | list[tuple[int, ...]]
 
 def _grammars(grammar: object) -> object:
     given = _plain(grammar)
-    for each in given if isinstance(given, list) else [given]:
+    for each in _listed(given):
         if each is not None and not hasattr(each, "matcher"):
             raise TypeError(
                 "grammar must be a tokensampler.grammar.Grammar, or a list with one or None for "
@@ -262,6 +212,10 @@ def _grammars(grammar: object) -> object:
 
 def end_tokens(grammar: Constraint | None) -> tuple[int, ...]:
     return getattr(grammar, "end_tokens", ())
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _plain(value: object) -> object:
@@ -281,27 +235,20 @@ def _before(history: list[int], generated: tuple[int, ...]) -> list[int]:
     return history[:cut]
 
 
-def _keys_by_prompt(
-    samplers: list[ts.Sampler],
-    prompts: list[list[int]],
-    generated: list[tuple[int, ...]],
-    seeds: list[int | None],
-    streams: list[int | None],
-) -> tuple[list[int | None], list[int | None]]:
-    if not all(prompts):
+def _key_by_prompt(
+    sampler: ts.Sampler, prompt: list[int], generated: Ids, seed: int | None, stream: int | None
+) -> tuple[int | None, int]:
+    if not prompt:
         raise ValueError(
             "by_prompt=True needs the token ids of each prompt, but the model was given only "
             "embeddings, images or audio: pass a seed for each prompt instead"
         )
-    rows = zip(samplers, prompts, generated, seeds, streams, strict=True)
-    started = [
-        sampler.start(prompt, seed=seed, stream=stream, generated=ids, by_prompt=True)
-        for sampler, prompt, ids, seed, stream in rows
-    ]
-    return [each.seed for each in started], [each.stream for each in started]
+    counter = sampler.replace(stages=[])  # it shares the count of prompts, and starts no control
+    started = counter.start(prompt, seed=seed, stream=stream, generated=generated, by_prompt=True)
+    return started.seed, started.stream
 
 
-def _split(sampler: ts.Sampler, rows: int, copies: int) -> tuple[list[ts.Sampler], tuple[int, ...]]:
+def split(sampler: ts.Sampler, rows: int, copies: int) -> tuple[list[ts.Sampler], tuple[int, ...]]:
     """A sampler for each row, from settings that are for each row or else for each prompt."""
     if isinstance(sampler.seed, list):
         sampler = sampler.replace(seed=None)  # the seeds need not be counted as the settings are

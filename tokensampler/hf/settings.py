@@ -10,13 +10,8 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from tokensampler import Sampler, Temperature
 from tokensampler.hf.edits import applied_twice
+from tokensampler.settings import SAMPLING_SETTINGS
 
-# What transformers applies only if do_sample is true, and after the sampler has drawn, each with
-# the value at which it changes nothing.
-SAMPLING_SETTINGS = {
-    **dict.fromkeys(("temperature", "top_h", "top_p", "typical_p"), 1),
-    **dict.fromkeys(("top_k", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
-}
 # Other ways to choose tokens, each with the value that turns it off.
 OTHER_STRATEGIES = {
     "num_beams": 1,
@@ -42,9 +37,15 @@ _NEVER = {
     "custom_generate": "another decoding loop need not call the sampler",
 }
 _CHECKED_IN_A_PROCESSOR = ("num_beams", "assistant_ensemble_weight", "watermarking_config")
+# Models whose own loop does not draw one token a row from the last logits processor's scores.
+_OWN_LOOPS = {
+    "csm": "its depth decoder draws all codebooks but the first, and calls no logits processor",
+    "dia": "its generate drops the logits processors that it is given",
+    "diffusion_gemma": "it denoises a whole block of tokens at once, with a sampler of its own",
+}
 
 
-class Arguments:
+class GenerateKeywords:
     """The keywords of a call to `generate`. Indexing falls back on the model's own config.
 
     Attributes:
@@ -97,7 +98,7 @@ def id_list(setting: int | Sequence[int] | torch.Tensor | None) -> list[int]:
     return [] if setting is None else list(torch.as_tensor(setting).reshape(-1).tolist())
 
 
-def give_way(arguments: Arguments, samplers: Sequence[Sampler]) -> None:
+def give_way(arguments: GenerateKeywords, samplers: Sequence[Sampler]) -> None:
     """Turn off the defaults that the samplers replace."""
     given, own = arguments.given, arguments.model.generation_config
     twice = [applied_twice(own, sampler) for sampler in samplers]
@@ -147,6 +148,12 @@ def _why_ignored(name: str, value: object, samplers: Sequence[Sampler]) -> str |
 def _off_values(name: str) -> tuple[object, ...]:
     off = OTHER_STRATEGIES[name]
     return (0, []) if off is None and name != "assistant_ensemble_weight" else (off,)
+
+
+def refuse_own_loop(model: PreTrainedModel) -> None:
+    kind = getattr(getattr(model, "config", None), "model_type", "")
+    if kind in _OWN_LOOPS:
+        raise ValueError(f"a sampler cannot run in {type(model).__name__}: {_OWN_LOOPS[kind]}")
 
 
 def refuse_old_whisper() -> None:
