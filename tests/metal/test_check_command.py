@@ -1,6 +1,7 @@
 """`tokensampler check`."""
 
 import dataclasses
+import itertools
 import re
 import subprocess
 import sys
@@ -35,6 +36,34 @@ def test_every_back_end_passes_and_is_timed(capsys):
     assert "cpu passed metal passed" in printed and "cpu metal mlx-lm greedy" in printed
     columns = "mlx-lm metal, seeded metal, unseeded cpu, seeded cpu, unseeded"
     assert re.search(rf"tokens a second .* {columns} greedy( [\d,]+\.\d){{5}} T=0.7", printed)
+    assert re.search(r"schema, thinking budget( [\d,]+\.\d){5} In the last row", printed)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_controlled_loop_ends_its_thought_and_writes_json_with_no_stall(monkeypatch):
+    mx, runs = pytest.importorskip("mlx.core"), []
+    from tests.emulator.overlap import watched
+
+    def rate(steps):
+        with watched(model) as queue:
+            tokens = [token for token, _ in itertools.islice(steps, 16)]
+        runs.append((tokenizer.decode(tokens[timing.THOUGHT_TOKENS :]), queue.stalls()))
+        return 1
+
+    model, tokenizer = timing.random_llama(mx, 5000), timing.made_up_tokenizer(5000)
+    monkeypatch.setattr(timing, "_rate", rate)
+    monkeypatch.setattr(timing, "LOOP_SETTINGS", ())
+    list(timing.loop_rates(mx, model, ["metal"]))
+    _, seeded, _ = runs
+    assert re.match(r'</think>\s*{"text": "', seeded[0]) and len(tokenizer) == 5000
+    assert [stalls for _, stalls in runs] == [[]] * 3
+
+
+def test_without_llguidance_it_says_what_it_left_out(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    assert main(["check"]) == 0
+    printed = words(capsys)
+    assert "llguidance is not installed" in printed and "thinking budget" not in printed
 
 
 def test_cuda_is_checked_and_timed_where_there_is_one(capsys):

@@ -87,6 +87,10 @@ def _print_loop(mx: ModuleType, name: str | None, names: list[str]) -> None:
         model = timing.random_llama(mx, VOCAB_SIZE)
     title = f"Median tokens a second in mlx-lm's loop ({name})"
     _print_section(escape_controls(title), list(timing.loop_rates(mx, model, names)))
+    if timing.has_grammars():
+        print("  In the last row, mlx-lm's own sampler runs with no schema and no budget.")
+    else:
+        print("  No loop with a schema was timed, since llguidance is not installed.")
 
 
 def _versions(mx: Any) -> Iterator[list[str]]:

@@ -1,30 +1,41 @@
 """The timings of `tokensampler check`: one call, and a whole mlx-lm loop."""
 
 import contextlib
-import importlib
+import importlib.util
+import random
 import statistics
+import string
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from tokensampler.arrays import Array, to_numpy
 from tokensampler.sampler import Sampler
+from tokensampler.stages.controls import ThinkingBudget
 
+_CARD = "T=0.7, k=50, p=0.9"
 SETTINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0.0},
     "T=0.8": {"temperature": 0.8},
-    "T=0.7, k=50, p=0.9": {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
+    _CARD: {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
     "min_p=0.05": {"temperature": 1.0, "min_p": 0.05},
     "p=0.95": {"temperature": 1.0, "top_p": 0.95},
 }
-LOOP_SETTINGS = ("greedy", "T=0.7, k=50, p=0.9", "p=0.95")
+LOOP_SETTINGS = ("greedy", _CARD, "p=0.95")
 SECONDS_EACH = 0.1  # for one timing, of which a loop gets ROUNDS
 ROUNDS = 3
 LAYERS, HIDDEN_SIZE = 8, 256
 
+CONTROLLED = f"{_CARD}, schema, thinking budget"
+SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+THOUGHT_TOKENS = 2
+MARKERS = ("<think>", "</think>", "<end>")
+_SPACE = "\u0120"  # as a byte-level vocabulary spells it
+
 Draws = Callable[[Array], Array]
+Model = Callable[[Array], Array]  # from ids to scores
 
 
 def mlx_lm_module(name: str) -> ModuleType | None:
@@ -60,7 +71,7 @@ def _median_seconds(sampler: Draws, scores: Array) -> float:
     return statistics.median(times)
 
 
-def random_llama(mx: ModuleType, vocab_size: int) -> object:
+def random_llama(mx: ModuleType, vocab_size: int) -> Model:
     """A small model whose scores have a standard deviation near 3, as a trained one's have."""
     llama = importlib.import_module("mlx_lm.models.llama")
     arguments = llama.ModelArgs(
@@ -76,27 +87,82 @@ def random_llama(mx: ModuleType, vocab_size: int) -> object:
     model = llama.Model(arguments)
     model.lm_head.weight *= 5
     mx.eval(model.parameters())
-    return model
+    return cast(Model, model)
 
 
-def loop_rates(mx: ModuleType, model: object, backends: list[str]) -> Iterator[list[str]]:
+def made_up_tokenizer(size: int) -> Any:
+    """The bytes, words of random letters, and at the last three ids the `MARKERS`."""
+    tokenizers, transformers = map(importlib.import_module, ["tokenizers", "transformers"])
+    pieces = dict.fromkeys(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))
+    generator = random.Random(0)
+    while len(pieces) < size - len(MARKERS):
+        letters = generator.choices(string.ascii_lowercase, k=generator.randint(2, 8))
+        pieces[generator.choice(["", _SPACE]) + "".join(letters)] = None
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(pieces)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(list(MARKERS))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=MARKERS[-1])
+
+
+def loop_rates(mx: ModuleType, model: Model, backends: list[str]) -> Iterator[list[str]]:
     """A table of tokens a second in mlx-lm's loop, which builds each step while the last runs."""
-    makers: dict[str, Callable[..., Draws]] = {"mlx-lm": _stock_sampler}
-    for name in backends:
-        makers[f"{name}, seeded"] = partial(Sampler, backend=name, seed=0)
-        makers[f"{name}, unseeded"] = partial(Sampler, backend=name)
-    yield ["", *makers]
+    columns = {
+        f"{name}, {kind}": partial(Sampler, backend=name, seed=seed)
+        for name in backends
+        for kind, seed in (("seeded", 0), ("unseeded", None))
+    }
+    yield ["", "mlx-lm", *columns]
     for label in LOOP_SETTINGS:
-        samplers = [make(**SETTINGS[label]) for make in makers.values()]
-        rounds = [[_rate(mx, model, sampler) for sampler in samplers] for _ in range(ROUNDS)]
-        yield [label, *(f"{statistics.median(x):,.1f}" for x in zip(*rounds, strict=True))]
+        samplers = [make(**SETTINGS[label]) for make in (_stock_sampler, *columns.values())]
+        yield [label, *_rates(mx, model, [1], [partial(dict, sampler=x) for x in samplers])]
+    if has_grammars():
+        yield [CONTROLLED, *_controlled_rates(mx, model, columns.values())]
 
 
-def _rate(mx: ModuleType, model: object, sampler: Draws) -> float:
+def has_grammars() -> bool:
+    return importlib.util.find_spec("llguidance") is not None
+
+
+def _controlled_rates(
+    mx: ModuleType, model: Model, makers: Iterable[Callable[..., Sampler]]
+) -> list[str]:
+    """mlx-lm has neither control, so its figure is that of the same cuts with none."""
+    from tokensampler.grammar import Grammar
+    from tokensampler.mlx_lm import generation_kwargs
+
+    tokenizer = made_up_tokenizer(model(mx.array([[1]])).shape[-1])
+    start, end = ([tokenizer.convert_tokens_to_ids(marker)] for marker in MARKERS[:2])
+    grammar = Grammar.json_schema(SCHEMA, tokenizer, thinking=(start, end))
+    budget = ThinkingBudget(THOUGHT_TOKENS, start=start, end=end)
+    prompt, settings = [1, *start], SETTINGS[_CARD]
+    requests: list[Callable[[], Mapping[str, object]]]
+    requests = [partial(dict, sampler=_stock_sampler(**settings))]
+    for make in makers:
+        sampler = make(stages=[budget, *Sampler(**settings).stages])
+        requests.append(partial(generation_kwargs, sampler, prompt=prompt, grammar=grammar))
+    return _rates(mx, model, prompt, requests)
+
+
+def _rates(
+    mx: ModuleType,
+    model: Model,
+    prompt: list[int],
+    requests: Sequence[Callable[[], Mapping[str, object]]],
+) -> list[str]:
+    """Each request gives the keywords of a run of mlx-lm's loop. They take turns."""
     generate_step = importlib.import_module("mlx_lm.generate").generate_step
-    steps = generate_step(mx.array([1]), model, sampler=sampler, max_tokens=-1)
+    runs = [
+        [_rate(generate_step(mx.array(prompt), model, max_tokens=-1, **x())) for x in requests]
+        for _ in range(ROUNDS)
+    ]
+    return [f"{statistics.median(rates):,.1f}" for rates in zip(*runs, strict=True)]
+
+
+def _rate(steps: Generator[object, None, None]) -> float:
     with contextlib.closing(steps):
-        next(steps), next(steps)  # these compile, and fill the pipeline
+        for _ in range(THOUGHT_TOKENS + 3):  # these compile, fill the pipeline and end the thought
+            next(steps)
         start, count = time.perf_counter(), 0
         while count < 3 or time.perf_counter() - start < SECONDS_EACH:
             next(steps)
