@@ -47,7 +47,7 @@ def test_the_controlled_loop_ends_its_thought_and_writes_json_with_no_stall(monk
     def rate(steps):
         with watched(model) as queue:
             tokens = [token for token, _ in itertools.islice(steps, 16)]
-        runs.append((tokenizer.decode(tokens[timing.THOUGHT_TOKENS :]), queue.stalls()))
+        runs.append((tokenizer.decode(tokens), queue.stalls()))
         return 1
 
     model, tokenizer = timing.random_llama(mx, 5000), timing.made_up_tokenizer(5000)
@@ -55,7 +55,7 @@ def test_the_controlled_loop_ends_its_thought_and_writes_json_with_no_stall(monk
     monkeypatch.setattr(timing, "LOOP_SETTINGS", ())
     list(timing.loop_rates(mx, model, ["metal"]))
     _, seeded, _ = runs
-    assert re.match(r'</think>\s*{"text": "', seeded[0]) and len(tokenizer) == 5000
+    assert re.search(r'</think>\s*{"text": "', seeded[0]) and len(tokenizer) == 5000
     assert [stalls for _, stalls in runs] == [[]] * 3
 
 

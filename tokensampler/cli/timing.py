@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any, cast
 
 from tokensampler.arrays import Array, to_numpy
+from tokensampler.controls.thinking import Thinking
 from tokensampler.sampler import Sampler
-from tokensampler.stages.controls import ThinkingBudget
 
 _CARD = "T=0.7, k=50, p=0.9"
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -132,14 +132,13 @@ def _controlled_rates(
     from tokensampler.mlx_lm import generation_kwargs
 
     tokenizer = made_up_tokenizer(model(mx.array([[1]])).shape[-1])
-    start, end = ([tokenizer.convert_tokens_to_ids(marker)] for marker in MARKERS[:2])
-    grammar = Grammar.json_schema(SCHEMA, tokenizer, thinking=(start, end))
-    budget = ThinkingBudget(THOUGHT_TOKENS, start=start, end=end)
-    prompt, settings = [1, *start], SETTINGS[_CARD]
+    grammar = Grammar.json_schema(SCHEMA, tokenizer, thinking=True)
+    thinking = Thinking(tokenizer, budget=THOUGHT_TOKENS)
+    prompt, settings = tokenizer.encode(f"a{MARKERS[0]}"), SETTINGS[_CARD]
     requests: list[Callable[[], Mapping[str, object]]]
     requests = [partial(dict, sampler=_stock_sampler(**settings))]
     for make in makers:
-        sampler = make(stages=[budget, *Sampler(**settings).stages])
+        sampler = make(**settings, thinking=thinking)
         requests.append(partial(generation_kwargs, sampler, prompt=prompt, grammar=grammar))
     return _rates(mx, model, prompt, requests)
 
@@ -161,7 +160,7 @@ def _rates(
 
 def _rate(steps: Generator[object, None, None]) -> float:
     with contextlib.closing(steps):
-        for _ in range(THOUGHT_TOKENS + 3):  # these compile, fill the pipeline and end the thought
+        for _ in range(THOUGHT_TOKENS + 6):  # these compile, fill the pipeline and end the thought
             next(steps)
         start, count = time.perf_counter(), 0
         while count < 3 or time.perf_counter() - start < SECONDS_EACH:
