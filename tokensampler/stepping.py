@@ -115,7 +115,7 @@ class _BatchStep:
                 track, watch = self._generations[row]._track, self._watches[row]
                 track.append_lazy(tokens, place)
                 if watch.fatal:
-                    statuses = statuses or invalid.to_be_read(outcome.status)
+                    statuses = statuses or invalid.to_be_read(outcome)
                     track.verdict = invalid.Verdict(statuses, place, row, watch, errors)
                     self._verdicts.append(track.verdict)
         if len(lazy) < len(requests):

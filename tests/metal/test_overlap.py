@@ -158,6 +158,21 @@ def test_that_loop_stalls_if_it_reads_the_errors_of_the_step_being_built():
     assert [wait.passes for wait in queue.stalls()] == list(range(3, STEPS))
 
 
+def test_a_budget_that_is_given_lazy_tokens_reads_them_behind_the_pass():
+    def loop(backend):
+        stages, ids = requests()["ThinkingBudget"][0], [mx.array([THINK], mx.int64)]
+        sampler = ts.Sampler(stages=stages, seed=0, backend=backend)
+
+        def pick(scores, previous):
+            ids.append(previous)
+            return sampler(scores, tokens=mx.concatenate(ids))
+
+        return pipelined(pick)
+
+    tokens, queue = loop("auto")
+    assert queue.stalls() == [] and tokens == loop("cpu")[0] and [THINK + 1] in tokens
+
+
 def mixed_chains(count):
     """As a server's requests differ."""
     for row in range(count):

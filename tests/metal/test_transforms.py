@@ -135,6 +135,20 @@ def test_a_mask_of_flags_is_refused(transform):
         draw(mx.array(SCORES), mx.ones(SCORES.shape, mx.int32))
 
 
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_a_minimum_and_a_budget_follow_a_traced_position(transform):
+    stages = [ts.LogitBias({3: 50}), ts.MinTokens(2, [3]), ts.ThinkingBudget(3, start=[1], end=[9])]
+    sampler, positions = ts.Sampler(stages=[*stages, ts.Temperature(0)]), mx.arange(4)
+
+    def draw(scores, position, tokens=(1, 2, 2, 2)):
+        return sampler.draw(scores, position=position, tokens=tokens).token
+
+    found = transform(draw)(mx.array(SCORES[:, 0]), positions).tolist()
+    assert found == [*SCORES[:2, 0].argmax(-1), 3, 9]
+    with pytest.raises(ValueError, match="reads an MLX array back"):
+        transform(draw)(mx.array(SCORES[:, 0]), positions, mx.ones((4, 4), mx.int32))
+
+
 def test_an_unseeded_call_compiles_with_the_generators_state():
     def tokens(function):
         mx.random.seed(3)

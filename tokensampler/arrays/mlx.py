@@ -77,8 +77,11 @@ class MLX:
         return True
 
     def queue(self, arrays: Sequence[Array]) -> None:
-        if arrays and not tracing.is_traced(*arrays):  # a traced array cannot be evaluated
+        try:
             self.mx.async_eval(arrays)
+        except ValueError:
+            if not tracing.is_traced(*arrays):  # a traced array cannot be evaluated
+                raise
 
     def carrying(self, token: Array, reports: Sequence[Array]) -> Array:
         return self.mx.depends(token, reports)

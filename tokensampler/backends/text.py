@@ -1,7 +1,7 @@
 """The token ids of one request, of which the newest may not have been computed yet."""
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ class LazyIds:
 
     def __init__(self, ids: Array) -> None:
         self.array = snapshot(ids)
-        self._on_host: NDArray[Any] | None = None
+        self._on_host: list[int] | None = None
 
     def alone(self, place: int) -> Array:
         """One of the ids as an array [1], still on the device."""
@@ -28,8 +28,9 @@ class LazyIds:
 
     def item(self, place: int) -> int:
         if self._on_host is None:
-            self._on_host = to_numpy(self.array)
-        return int(self._on_host.item(place))
+            ids = self.array if self.array.ndim == 1 else to_numpy(self.array).ravel()
+            self._on_host = ids.tolist()
+        return self._on_host[place]
 
 
 class Text:

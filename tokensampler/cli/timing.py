@@ -114,7 +114,8 @@ def loop_rates(mx: ModuleType, model: Model, backends: list[str]) -> Iterator[li
     }
     yield ["", "mlx-lm", *columns]
     for label in LOOP_SETTINGS:
-        samplers = [make(**SETTINGS[label]) for make in (_stock_sampler, *columns.values())]
+        settings = SETTINGS[label]
+        samplers = [_stock_sampler(**settings), *(make(**settings) for make in columns.values())]
         yield [label, *_rates(mx, model, [1], [partial(dict, sampler=x) for x in samplers])]
     if has_grammars():
         yield [CONTROLLED, *_controlled_rates(mx, model, columns.values())]

@@ -84,7 +84,7 @@ class Watch:
         if isinstance(status, np.ndarray | np.generic):
             self.see(status)
         elif self.fatal:
-            self.see(to_numpy(to_be_read(status).array))
+            self.see(to_numpy(to_be_read(outcome).array))
         else:
             warn_later(outcome, (self,))
 
@@ -128,8 +128,10 @@ def _gpu_framework(status: Array) -> GpuFramework:
     return cast(GpuFramework, framework_of(status))
 
 
-def to_be_read(status: Array) -> LazyIds:
-    if not _gpu_framework(status).has_values(status):
+def to_be_read(outcome: Outcome) -> LazyIds:
+    """Its lazy status. Only a replayed graph has a receipt, and that is never traced."""
+    status = outcome.status
+    if outcome.receipt is None and not _gpu_framework(status).has_values(status):
         raise ValueError(
             'on_invalid="raise" reads each status back, which cannot be done under mx.compile '
             'or mx.vmap, or in a CUDA graph: use "ignore" there, and return draw(...).status'

@@ -116,9 +116,6 @@ class CudaLauncher:
             padded[: len(row)] = row
         return table
 
-    def queue(self, *arrays: Tensor) -> None:
-        """torch has queued them already."""
-
     def has_values(self, array: Tensor) -> bool:
         return not self._is_capturing
 

@@ -12,6 +12,7 @@ from tokensampler.arrays import Array, to_numpy
 from tokensampler.backends.gpu import sequence, tables
 from tokensampler.backends.gpu.launcher import Constant, Launcher
 from tokensampler.backends.gpu.program import Program
+from tokensampler.backends.gpu.thoughts import HostIds
 from tokensampler.backends.request import Request, table
 from tokensampler.plan import Status
 
@@ -36,6 +37,10 @@ class GpuCall:
         generated = request.generated
         if program.counts and generated is not None and generated is not request.position:
             self.generated = tables.key_tables(launcher, 0, 0, generated, rows)[2]
+        if program.most_limits and all(map(launcher.holds, [request.tokens, request.scores])):
+            # A budget reads the ids on the host. In this order the GPU has work meanwhile.
+            request.framework.queue([request.tokens])
+            request.framework.queue([request.scores])
         self.recent = self.forced = launcher.constant(sequence.NO_TOKENS)
         if by_row and isinstance(request.tokens, list):
             self._read_each_history(request.tokens)
@@ -57,14 +62,9 @@ class GpuCall:
     def _read_history(self, tokens: object) -> None:
         launcher, program = self.launcher, self.program
         if program.most_limits:
-            if launcher.holds(tokens):  # the scores are worked out while the host reads the ids
-                launcher.queue(tokens, self.scores)
-            tokens = tables.host_ids(tokens)
-            each = (
-                [tokens]
-                if isinstance(tokens, History)
-                else [*table("tokens", tokens, self.rows, 1)]
-            )
+            tokens = ids = tables.host_ids(tokens)
+            each: list[HostIds]
+            each = [ids] if isinstance(ids, History) else [*table("tokens", ids, self.rows, 1)]
             places = np.arange(len(program.limits)).reshape(program.shape)
             limits = [program.limits[i] for i in table(_SETTINGS, places, self.rows, 0)]
             count = max(len(each), len(limits))  # both line up with the rows, so one divides it

@@ -49,9 +49,6 @@ class Launcher(Protocol):
     def stacked(self, rows: Sequence[Array], fill: int) -> Array:
         """A table of one-dimensional arrays of one dtype, each padded on the right."""
 
-    def queue(self, *arrays: Array) -> None:
-        """Has the GPU start on these in turn, so that a read of one does not wait for the next."""
-
     def has_values(self, array: Array) -> bool:
         """Whether reading the array back is possible, as it is not while a graph is recorded."""
 

@@ -152,10 +152,8 @@ def key_tables(
     number = 0 if stream is None and math.prod(rows) == 1 else stream
     is_one_key = type(seed) is type(number) is type(position) is int
     if is_one_key and (seed | position) >> 64 == number >> 32 == 0:
-        words = np.array(
-            [(seed, number, position, position, 0, 0, 0, 0)], np.uint64
-        )  # a loop's usual key
-        return [launcher.upload(words)] * 3
+        key = seed, number, position, position, 0, 0, 0, 0
+        return [launcher.upload(np.array([key], np.uint64))] * 3
     given = {"seed": seed, "stream": stream, "position": position}
     on_gpu = {name: x for name, x in given.items() if _holds_integers(launcher, x)}
     # The host's keys go in one table. Those on the GPU still decide which rows get streams.

@@ -82,11 +82,6 @@ class MetalLauncher:
         parts = [part for row in rows for part in (row, padding[len(row) :]) if len(part)]
         return mx.concatenate(parts or rows).reshape(len(rows), width)
 
-    def queue(self, *arrays: Array) -> None:
-        if not is_traced(*arrays):
-            for array in arrays:
-                mlx().async_eval(array)
-
     def has_values(self, array: Array) -> bool:
         return not is_placeholder(array)
 

@@ -77,19 +77,14 @@ class MetalReplay:
 
     def _past(self, scores: Array, requests: Sequence[Request]) -> tuple[Array, ...] | None:
         """The tables of masks, recent tokens and forced ids, if the kernels read any of them."""
-        program, mask, recent, forced = (
-            self._program,
-            self._no_mask,
-            self._no_tokens,
-            self._no_tokens,
-        )
-        masks = [x.mask for x in requests if x.mask is not None]
-        if not (masks or self._has_edits):
+        program, masks = self._program, [request.mask for request in requests]
+        mask, recent, forced = self._no_mask, self._no_tokens, self._no_tokens
+        if given := [words for words in masks if words is not None]:
+            if not all([type(words) is np.ndarray and words.ndim == 1 for words in given]):
+                return None
+            mask = tables.masks_table(LAUNCHER, masks, scores.shape[-1])
+        elif not self._has_edits:
             return ()
-        if not all([type(words) is np.ndarray and words.ndim == 1 for words in masks]):
-            return None
-        if masks:
-            mask = tables.masks_table(LAUNCHER, [x.mask for x in requests], scores.shape[-1])
         if program.window or program.most_limits:
             if len(program.windows) != len(requests):  # one request has settings for each row
                 return None
