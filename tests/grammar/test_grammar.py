@@ -1,3 +1,5 @@
+import datetime
+import itertools
 import json
 import pickle
 import re
@@ -9,7 +11,7 @@ import pydantic
 import pytest
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from tests.grammar.texts import PERSON, accepts, allowed, random_texts
+from tests.grammar.texts import PERSON, accepts, allowed, random_texts, random_tokens
 from tests.support.tiny_models import EOS, tiny_tokenizer
 from tokensampler.grammar import Grammar
 
@@ -112,6 +114,62 @@ def test_a_tokenizer_that_pads_is_left_as_it_is():
     assert tokenizer.backend_tokenizer.padding["length"] == 9
 
 
+@pytest.mark.parametrize("text", ["<think>", "a <end> b", "</think><end>"])
+def test_a_text_that_spells_an_added_token_is_written_in_plain_ones(thinker, text):
+    for grammar, written in (
+        (Grammar.json_schema({"const": text}, thinker), json.dumps(text)),
+        (Grammar.choice([text], thinker, end_tokens=[EOS, 257]), text),
+    ):
+        assert thinker.decode(random_tokens(grammar, 0)[:-1]) == written
+
+
+def test_hundreds_of_optional_properties_at_any_depth(tokenizer):
+    wide = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(600)}}
+    grammar = Grammar.json_schema({"type": "array", "items": wide}, tokenizer)
+    assert accepts(grammar, '[{"p1": null, "p599": null}]')
+
+
+def test_the_limit_of_size_is_on_the_compact_schema(tokenizer):
+    names = [chr(0x4E00 + n) * 100 for n in range(400)]
+    schema = {"enum": names, "description": "a" * 2**17}
+    for text in json.dumps(schema, indent=4), "\ufeff" + json.dumps(schema):
+        assert accepts(Grammar.json_schema(text, tokenizer), f'"{names[7]}"')
+
+
+def test_an_unknown_format_is_an_annotation(tokenizer):
+    path = {"type": "string", "format": "file-path"}
+    schema = {"properties": {"format": path, "title": {"const": path}}, "required": ["title"]}
+    text = json.dumps({"format": "?", "title": path})
+    assert accepts(Grammar.json_schema(schema, tokenizer), text)
+
+
+def test_only_real_dates_and_times(tokenizer):
+    def grammar(name, **more):
+        return Grammar.json_schema({"type": "string", "format": name, **more}, tokenizer)
+
+    date, moment = grammar("date"), grammar("date-time", pattern="^[0-9]")
+    for year, month, day in itertools.product(
+        [0, 1, 4, 1900, 2000, 2023, 2024], range(1, 13), [1, 28, 29, 30, 31]
+    ):
+        text = f"{year:04}-{month:02}-{day:02}"
+        try:
+            is_real = bool(datetime.date.fromisoformat(text))
+        except ValueError:
+            is_real = False
+        assert accepts(date, f'"{text}"') == accepts(moment, f'"{text}T00:00:00Z"') == is_real
+    assert [accepts(grammar("time"), f'"23:59:{s}Z"') for s in (59, 60)] == [True, False]
+
+
+@pytest.mark.parametrize("digits", range(1, 16))
+def test_max_digits_bounds_integers_and_numbers(tokenizer, digits):
+    kinds = [{"type": "integer", "minimum": 0}, {"type": ["number", "null"]}]
+    grammar = Grammar.json_schema({"prefixItems": kinds}, tokenizer, max_digits=digits)
+    most, decimals = "9" * digits, "5" * min(digits, 6)
+    assert accepts(grammar, f"[{most}, -1.{decimals}]")
+    for text in f"[{most}9, 1]", "[-1, 1]", f"[1, {most}9]", f"[1, 0.{decimals}0]", "[1, 1e9]":
+        assert not accepts(grammar, text)
+
+
 def nested(depth):
     schema = {"type": "null"}
     for _ in range(depth - 1):
@@ -168,6 +226,8 @@ BAD_SCHEMAS = {
     "deeper than": "[" * 100_000,
     "limit of 131,072": {"const": "a" * 2**17},
     "over the limit": doubled(20),
+    "2,000 optional properties": {"properties": {f"p{n}": {} for n in range(2001)}},
+    "at #/items/anyOf/1: Invalid type": {"items": {"anyOf": [{}, {"type": "text"}]}},
     "1,200 levels": chained(1500, lambda ref: {"properties": {"a": ref}}),
 }
 

@@ -115,11 +115,11 @@ def _prompt_text(given: str | None) -> str:
 
 def _read_schema(path: str) -> str:
     import_extra("llguidance", "grammar")
-    from tokensampler.grammar.schema import SIZE_LIMIT, schema_text
+    from tokensampler.grammar.schema import SAVED_LIMIT, schema_text
 
     try:
         with Path(path).expanduser().open("rb") as file:
-            return schema_text(file.read(SIZE_LIMIT + 1))
+            return schema_text(file.read(SAVED_LIMIT + 1))
     except (OSError, TypeError, ValueError) as error:
         raise CommandError(f"--json-schema: {error}") from error
 

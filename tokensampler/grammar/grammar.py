@@ -1,22 +1,45 @@
 """The texts that a request may write, as a value that any number of requests can share."""
 
+import codecs
+import dataclasses
 import json
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeAlias
 
 import llguidance
 
-from tokensampler.grammar.matcher import Compiled, Matcher, Thinking
-from tokensampler.grammar.schema import RECURSION_LIMIT, Schema, check_size, schema_text
-from tokensampler.grammar.vocabulary import Tokenizer, Vocabulary, vocabulary_of
+from tokensampler.controls.markers import Markers, check_text, markers_of
+from tokensampler.controls.phases import Phases
+from tokensampler.controls.spelling import spelling_of
+from tokensampler.grammar import schema as schemas
+from tokensampler.grammar.free_text import FreeText
+from tokensampler.grammar.lark import Lark, quoted
+from tokensampler.grammar.matcher import Compiled, GrammarMatcher, ThoughtMarkers
+from tokensampler.grammar.schema import RECURSION_LIMIT, Schema, check_size
+from tokensampler.grammar.tools import calls_rule, check_each, parameters_of, reply_rule
+from tokensampler.grammar.vocabulary import FastTokenizer, Vocabulary, vocabulary_of
+from tokensampler.replies.calls import ToolCall
+from tokensampler.replies.finder import CallFinder, CallRules
+from tokensampler.replies.formats import call_format
+from tokensampler.replies.parts import PartSorter
+from tokensampler.replies.validity import JsonObject
 
 EndTokens: TypeAlias = int | Iterable[int] | None
 Marker: TypeAlias = str | Sequence[int]
-Markers: TypeAlias = bool | tuple[Marker, Marker]
+Thought: TypeAlias = bool | tuple[Marker, Marker]
+
+
+class ParsedReply(NamedTuple):
+    """What `Grammar.read` finds in a reply."""
+
+    reasoning: str
+    content: str
+    calls: list[ToolCall]
 
 
 class Grammar:
-    """Made by `json_schema`, `regex`, `choice` or `lark`, which also take:
+    """Made by `json_schema`, `tools`, `regex`, `choice` or `lark`, which also take:
 
     Args:
         tokenizer: the model's, from transformers or from `mlx_lm.load`.
@@ -25,55 +48,123 @@ class Grammar:
             and the end of the thinking, as texts or as ids, or True for the tokenizer's own.
     """
 
+    _calls: CallRules | None = None
+    _free_text: FreeText | None = None
+
     def __init__(
         self,
         kind: str,
         definition: str,
-        tokenizer: Tokenizer,
+        tokenizer: FastTokenizer,
         end_tokens: EndTokens,
-        thinking: Markers,
+        thinking: Thought,
     ) -> None:
         vocabulary = vocabulary_of(tokenizer, end_tokens)
         self._kind = kind
-        self._thinking = _thinking(thinking, tokenizer, vocabulary)
+        self._markers = _markers(thinking, tokenizer, vocabulary)
         try:
-            self._compiled = Compiled(definition, vocabulary)
+            self._compiled = Compiled(definition, vocabulary, kind in ("schema", "list of tools"))
         except ValueError as error:
             raise ValueError(f"this {kind} cannot be compiled: {error}") from None
-        if self._thinking and self._compiled.parser.validate_tokens([self._thinking.start[0]]):
+        if self._markers and self._compiled.parser.validate_tokens([self._markers.start[0]]):
             raise ValueError(
-                f"thinking starts with token {self._thinking.start[0]}, and so may a text of this "
+                f"thinking starts with token {self._markers.start[0]}, and so may a text of this "
                 f"{kind}: the two cannot be told apart"
             )
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        if "_thinking" in saved:  # from a release that kept only the markers' ids
+            ids = vars(self).pop("_thinking")
+            self._markers = ids and Markers(*ids)
 
     @classmethod
     def json_schema(
         cls,
         schema: Schema,
-        tokenizer: Tokenizer,
+        tokenizer: FastTokenizer,
         *,
         end_tokens: EndTokens = None,
-        thinking: Markers = False,
+        thinking: Thought = False,
+        max_digits: int | None = None,
     ) -> "Grammar":
-        """JSON that is valid under a schema: a dict, JSON text or a pydantic model."""
-        text = _checked("schema", schema_text(schema))
+        """JSON that is valid under a schema: a dict, JSON text or a pydantic model.
+
+        `max_digits` bounds each integer and number, so that a model cannot write digits for ever.
+        """
+        schemas.check_max_digits(max_digits)
+        text = _checked("schema", schemas.schema_text(schema, max_digits))
         try:
-            # As json.dumps writes it. Given free whitespace, a model may never write anything else.
-            definition = llguidance.LLMatcher.grammar_from_json_schema(
-                text, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            )
+            definition = llguidance.LLMatcher.grammar_from_json_schema(text, schemas.SPACING)
         except ValueError as error:
             raise ValueError(f"this schema cannot be compiled: {error}") from None
-        return cls("schema", definition, tokenizer, end_tokens, thinking)
+        try:
+            return cls("schema", definition, tokenizer, end_tokens, thinking)
+        except ValueError:
+            _check_schema("this schema", json.loads(text))
+            raise
+
+    @classmethod
+    def tools(
+        cls,
+        tools: Sequence[JsonObject],
+        tokenizer: FastTokenizer,
+        *,
+        required: bool = False,
+        parallel: bool = True,
+        answer: Schema | None = None,
+        format: str | None = None,
+        end_tokens: EndTokens = None,
+        thinking: Thought = False,
+        max_digits: int | None = None,
+    ) -> "Grammar":
+        """Free text, in which each call names one of OpenAI's `tools` and fits its parameters.
+
+        Args:
+            required: the reply is one call or more, with no free text.
+            parallel: whether a call may follow another. If not, the first ends the reply.
+            answer: a schema. The reply is either calls or JSON under it, with no free text.
+            format: the name of the model's way to write a call. By default, its chat template's.
+            max_digits: as for `json_schema`.
+        """
+        for name, value in ("required", required), ("parallel", parallel):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, but is {value!r:.60}")
+        schemas.check_max_digits(max_digits)
+        parameters = parameters_of(tools, max_digits)
+        vocabulary = vocabulary_of(tokenizer, end_tokens)
+        form, lark = call_format(tokenizer, format), Lark(vocabulary)
+        block = calls_rule(lark, parameters, form, parallel)
+        answer_rule = None
+        if answer is not None:
+            schema = json.loads(_checked("answer", schemas.schema_text(answer, max_digits)))
+            _check_schema("answer", schema)
+            schemas.check_ends(schema)
+            answer_rule = None if required else lark.json(schema)
+        is_free = not required and answer is None
+        if is_free:
+            start = block + ("*" if parallel else "?")
+        else:
+            start = reply_rule(block, form, parallel, answer_rule)
+        try:
+            grammar = cls("list of tools", lark.definition(start), tokenizer, end_tokens, thinking)
+        except ValueError:
+            check_each(parameters)
+            raise
+        grammar._calls = CallRules(form.start, form.end, form, parameters, only_first=not is_free)
+        if is_free:
+            parser = grammar._compiled.parser
+            grammar._free_text = FreeText(form.start, spelling_of(tokenizer), vocabulary, parser)
+        return grammar
 
     @classmethod
     def regex(
         cls,
         pattern: str,
-        tokenizer: Tokenizer,
+        tokenizer: FastTokenizer,
         *,
         end_tokens: EndTokens = None,
-        thinking: Markers = False,
+        thinking: Thought = False,
     ) -> "Grammar":
         """A text that the pattern matches whole, in the syntax of Rust's regex crate."""
         definition = llguidance.LLMatcher.grammar_from_regex(_checked("pattern", pattern))
@@ -83,10 +174,10 @@ class Grammar:
     def choice(
         cls,
         choices: Iterable[str],
-        tokenizer: Tokenizer,
+        tokenizer: FastTokenizer,
         *,
         end_tokens: EndTokens = None,
-        thinking: Markers = False,
+        thinking: Thought = False,
     ) -> "Grammar":
         """Exactly one of these texts."""
         if isinstance(choices, str | bytes) or not isinstance(choices, Iterable):
@@ -95,7 +186,7 @@ class Grammar:
         for text in choices:
             size += len(_checked("each of choices", text)) + 1
             check_size("choices", size)
-            literals.append(json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f"))
+            literals.append(quoted(text))
         if not literals:
             raise ValueError("choices must hold at least one text, but is empty")
         # As one lexeme they share a trie. As a rule, each would be an item of the parser.
@@ -106,10 +197,10 @@ class Grammar:
     def lark(
         cls,
         grammar: str,
-        tokenizer: Tokenizer,
+        tokenizer: FastTokenizer,
         *,
         end_tokens: EndTokens = None,
-        thinking: Markers = False,
+        thinking: Thought = False,
     ) -> "Grammar":
         """A text of a context-free grammar, in llguidance's form of Lark's syntax."""
         definition = llguidance.LLMatcher.grammar_from_lark(_checked("grammar", grammar))
@@ -128,11 +219,39 @@ class Grammar:
     @property
     def thinking(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         """The ids that start and end the thinking, or None if the grammar applies at once."""
-        return self._thinking
+        return ThoughtMarkers(self._markers.start, self._markers.end) if self._markers else None
 
-    def matcher(self, prompt: Sequence[int] = ()) -> Matcher:
+    def matcher(self, prompt: Sequence[int] = ()) -> GrammarMatcher:
         """A fresh matcher for one request. `Sampler.start` calls this."""
-        return Matcher(self._compiled, self._thinking, prompt)
+        return GrammarMatcher(self._compiled, self._markers, prompt, self._free_text)
+
+    def read(self, ids: Iterable[int], prompt: Iterable[int] = ()) -> ParsedReply:
+        """The thought, the other text and the calls of the ids that were generated after `prompt`.
+
+        It reads up to the first end token. A call that was cut short is left in the content.
+        """
+        vocabulary, markers = self._compiled.vocabulary, self._markers
+        spell, decoder = (
+            vocabulary.tables.decode_bytes,
+            codecs.getincrementaldecoder("utf-8")("replace"),
+        )
+        texts = [spell(list(each)).decode(errors="replace") for each in self.thinking or ((), ())]
+        sorter = PartSorter(Phases(markers, list(map(int, prompt))) if markers else None, *texts)
+        pieces = []
+        for token in vocabulary.checked(
+            "ids", takewhile(lambda token: token not in self.end_tokens, ids)
+        ):
+            pieces += sorter.add(token, decoder.decode(spell([token])))
+        pieces += [*sorter.flush(), (sorter.part, decoder.decode(b"", final=True))]
+        reasoning, answer = (
+            "".join(t for p, t in pieces if p == part) for part in ("thinking", "answer")
+        )
+        finder = CallFinder(self._calls)
+        found = finder.add(answer) + finder.finish(is_cut=True)
+        content = "".join(each for each in found if isinstance(each, str))
+        return ParsedReply(
+            reasoning, content, [each for each in found if not isinstance(each, str)]
+        )
 
     def __repr__(self) -> str:
         return f"<Grammar of a {self._kind}, for {self._compiled.vocabulary.size} token ids>"
@@ -142,18 +261,26 @@ def _checked(name: str, text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a text, but is {text!r:.60}")
     check_size(name, len(text))
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} holds the lone surrogate {text[error.start]!a}") from None
-    return text
+    return check_text(name, text)
 
 
-def _thinking(given: Markers, tokenizer: Tokenizer, vocabulary: Vocabulary) -> Thinking | None:
+def _check_schema(name: str, schema: JsonObject) -> None:
+    if cause := schemas.fault(schema):
+        raise ValueError(f"{name} cannot be compiled: {cause}") from None
+
+
+def _markers(given: Thought, tokenizer: FastTokenizer, vocabulary: Vocabulary) -> Markers | None:
+    """They count only as their own ids. In another split, a token could run on into the answer."""
     if given is False or given is None:
         return None
     if given is True:
-        return _own_thinking(tokenizer, vocabulary)
+        markers = markers_of(tokenizer)
+        if not markers.start:
+            raise ValueError(
+                "thinking=True needs a tokenizer with markers that are known, such as <think> and "
+                "</think>: for another model, pass thinking=(start, end)"
+            )
+        return dataclasses.replace(markers, are_texts=False)
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise TypeError(f"thinking must be True, False or (start, end), but is {given!r:.60}")
     start, end = (_marker(marker, vocabulary) for marker in given)
@@ -162,19 +289,7 @@ def _thinking(given: Markers, tokenizer: Tokenizer, vocabulary: Vocabulary) -> T
             "thinking's start and end must differ, and each be one token or more with no end "
             f"token among them, but are {list(start)} and {list(end)}"
         )
-    return Thinking(start, end)
-
-
-def _own_thinking(tokenizer: Tokenizer, vocabulary: Vocabulary) -> Thinking:
-    if start := getattr(tokenizer, "think_start_tokens", None):  # mlx-lm knows several kinds
-        return Thinking(tuple(start), tuple(getattr(tokenizer, "think_end_tokens", ())))
-    markers = Thinking(_marker("<think>", vocabulary), _marker("</think>", vocabulary))
-    if len(markers.start) != 1 or len(markers.end) != 1:
-        raise ValueError(
-            "thinking=True needs a tokenizer with the tokens <think> and </think>: for another "
-            "model, pass thinking=(start, end)"
-        )
-    return markers
+    return markers_of(tokenizer, (start, end), "thinking")
 
 
 def _marker(marker: Marker, vocabulary: Vocabulary) -> tuple[int, ...]:

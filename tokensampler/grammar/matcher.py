@@ -1,202 +1,237 @@
 """Where one request stands in a grammar.
 
 A text is the thinking, if there is any, then the answer, then end tokens. llguidance's parser sees
-only the answer. It never recovers from an error, so after one it is made again from the tokens.
+only the answer, less any free text. It never recovers from an error, so after one it is made again.
 """
 
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.controls.markers import Markers
+from tokensampler.controls.phases import Phases
+from tokensampler.grammar.free_text import FreeText
+from tokensampler.grammar.schema import SCHEMA_LIMITS
 from tokensampler.grammar.vocabulary import Vocabulary
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
-class Thinking(NamedTuple):
+class ThoughtMarkers(NamedTuple):
     """The ids that open and close a model's thinking."""
 
     start: tuple[int, ...]
     end: tuple[int, ...]
 
-    def is_open(self, prompt: Sequence[int]) -> bool:
-        for stop in range(len(prompt), 0, -1):
-            for marker, opens in (self.end, False), (self.start, True):
-                if prompt[stop - 1] == marker[-1] and _ends_in(prompt, stop, marker):
-                    return opens
-        return False
-
 
 class Compiled:
     """A parser at the start of the answer, which each request copies."""
 
-    def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
-        self.definition, self.vocabulary = definition, vocabulary
+    def __init__(self, definition: str, vocabulary: Vocabulary, of_schemas: bool = False) -> None:
+        self.definition, self.vocabulary, self.of_schemas = definition, vocabulary, of_schemas
+        limits = SCHEMA_LIMITS if of_schemas else _LIMITS
         self.parser = llguidance.LLMatcher(
-            vocabulary.tables, definition, log_level=0, limits=_LIMITS
+            vocabulary.tables, definition, log_level=0, limits=limits
         )
-        words = np.frombuffer(self.parser.compute_bitmask(), np.int32)  # some faults show only here
-        self.first_mask = words[: (vocabulary.size + 31) // 32]
+        self.thought_mask = vocabulary.mask_without(vocabulary.end_tokens)  # or no answer follows
+        self.first_mask = np.zeros_like(self.thought_mask)
+        _fill(self.first_mask, self.parser, vocabulary)  # some faults show only here
         if self.parser.is_error():
             raise ValueError(_cause(self.parser))
 
-    def __reduce__(self) -> tuple[type["Compiled"], tuple[str, Vocabulary]]:
-        return Compiled, (self.definition, self.vocabulary)
+    def __reduce__(self) -> tuple[type["Compiled"], tuple[str, Vocabulary, bool]]:
+        return Compiled, (self.definition, self.vocabulary, self.of_schemas)
 
 
-class Matcher:
-    """What a Generation asks for masks. See `tokensampler.typing.Matcher`."""
+class _Stand(NamedTuple):
+    """The state after a token, besides the parser's and the thought's."""
 
-    _parser: llguidance.LLMatcher
+    parsed: int = 0  # how many ids the parser has taken
+    tail: bytes | None = None  # in free text, its tail
+    opening: int | None = None  # if the thought's start may come next, how many ids of it have
+    is_over: bool = False
 
-    def __init__(self, compiled: Compiled, thinking: Thinking | None, prompt: Sequence[int]):
-        self._compiled = compiled
-        self._vocabulary = compiled.vocabulary
-        self._thinking = thinking
-        self._opened_by_prompt = thinking is not None and thinking.is_open(prompt)
+
+class GrammarMatcher:
+    """What a Generation asks for masks. See `tokensampler.typing.Matcher`.
+
+    Attributes:
+        phases: the tracker of the thought, or None if the grammar applies at once.
+    """
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        markers: Markers | None,
+        prompt: Sequence[int],
+        free_text: FreeText | None = None,
+    ) -> None:
+        self._compiled, self._vocabulary, self._free_text = compiled, compiled.vocabulary, free_text
+        self.phases = None if markers is None else Phases(markers, prompt)
         self._tokens: list[int] = []
-        self._answer: int | None = None if thinking else 0  # its index in the tokens, once known
-        self._end: int | None = None  # the index of the first end token
-        self._attach(compiled.parser.deep_copy())
+        self._parsed: list[int] = []
+        may_open = markers is not None and free_text is None and not self._is_in_thought()
+        self._stands = [_Stand(0, b"" if free_text else None, 0 if may_open else None)]
+        self._parser = compiled.parser.deep_copy()
+        self._mask = np.zeros_like(compiled.first_mask)
 
     @property
     def finished(self) -> bool:
         """Whether the text is complete and its end token written."""
-        return self._end is not None
+        return self._stands[-1].is_over
 
     @property
     def is_thinking(self) -> bool:
         """Whether the thinking has started and not yet ended."""
-        return self._answer is None and (self._opened_by_prompt or bool(self._tokens))
+        return self._is_in_thought() or bool(self._stands[-1].opening)
 
     def mask(self) -> NDArray[np.int32]:
         """The bitmask of the tokens that may come next. The next call refills it."""
-        if self._end is not None:
-            self._mask.fill(0)
-            self._flip(self._vocabulary.end_tokens)
-        elif self._answer is not None or self._thinking is None:
-            self._parser.unsafe_compute_mask_ptr(self._address, self._mask.nbytes)
-            if self._parser.is_error():
-                raise self._dead_end()
-        elif not self._opening(self._thinking):
-            # An end token here would leave the request without an answer.
-            self._mask.fill(-1)
-            self._flip(self._vocabulary.end_tokens)
-            self._flip(range(self._vocabulary.size, 32 * self._mask.size))
-        else:
+        stand, mask = self._stands[-1], self._mask
+        if stand.is_over:
+            mask.fill(0)
+            _allow(mask, self._vocabulary.end_tokens)
+        elif self._is_in_thought():
+            mask[:] = self._compiled.thought_mask
+        elif self._free_text and stand.tail is not None:
+            mask[:] = self._free_text.masks[stand.tail]
+        elif self.phases and stand.opening is not None:
             # At the first token, the model may also answer without thinking.
-            self._mask[:] = 0 if self._tokens else self._compiled.first_mask
-            self._flip([self._thinking.start[len(self._tokens)]])
-        return self._mask
+            mask[:] = 0 if stand.opening else self._compiled.first_mask
+            _allow(mask, [self.phases.markers.start[stand.opening]])
+        else:
+            _fill(mask, self._parser, self._vocabulary)
+            if self._parser.is_error():
+                cause, self._parser = _cause(self._parser), self._replayed()
+                raise ValueError(f"the grammar cannot go on after {self._recent_text()!r}: {cause}")
+        return mask
 
     def append(self, ids: Sequence[int]) -> None:
         """Move past these tokens. If one is not allowed, raise ValueError and stay."""
-        length, vocabulary = len(self._tokens), self._vocabulary
-        for token in ids:
-            if not 0 <= token < vocabulary.size:
-                allowed = False
-            elif self._answer is None or self._end is not None or token in vocabulary.end_tokens:
-                allowed = self._take_at_an_edge(token)
-            else:
-                allowed = self._parser.consume_token(token)
-            if not allowed:
+        for count, token in enumerate(ids):
+            stand = self._take(token) if 0 <= token < self._vocabulary.size else None
+            if stand is None:
                 error = ValueError(self._refusal(token))
-                self.rewind(len(self._tokens) - length)
+                self.rewind(count)
                 raise error
+            if self.phases:
+                self._follow(self.phases, token, stand)
+            self._stands.append(stand)
             self._tokens.append(token)
 
     def rewind(self, count: int) -> None:
         if not 0 <= count <= len(self._tokens):
             raise ValueError(f"count must be from 0 to {len(self._tokens)}, but is {count}")
-        parsed, length = self._parsed(), len(self._tokens) - count
-        del self._tokens[length:]
-        if self._end is not None and length <= self._end:
-            self._end = None
-        if self._thinking and self._answer is not None and length < max(self._answer, 1):
-            self._answer = None
+        length = len(self._tokens) - count
+        del self._tokens[length:], self._stands[length + 1 :]
+        if self.phases:
+            self.phases.rewind(count)
+        extra = len(self._parsed) - self._stands[-1].parsed
+        del self._parsed[self._stands[-1].parsed :]
         # Lexemes with stop= or max_tokens= cannot be rolled back.
-        if self._parser.is_error() or not self._parser.rollback(len(parsed) - len(self._parsed())):
+        if self._parser.is_error() or not self._parser.rollback(extra):
             self._parser = self._replayed()
 
-    def copy(self) -> "Matcher":
-        other = Matcher.__new__(Matcher)
-        vars(other).update(vars(self), _tokens=self._tokens.copy())
-        other._attach(self._parser.deep_copy())
+    def copy(self) -> "GrammarMatcher":
+        other = GrammarMatcher.__new__(GrammarMatcher)
+        vars(other).update(vars(self), phases=self.phases and self.phases.copy())
+        for name in "_tokens", "_parsed", "_stands", "_mask":
+            setattr(other, name, getattr(self, name).copy())
+        other._parser = self._parser.deep_copy()
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_parser": None, "_mask": None, "_address": None}
+        return {**vars(self), "_parser": None}
 
-    def __setstate__(self, saved: dict[str, object]) -> None:
-        vars(self).update(saved)
-        self._attach(self._replayed())
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if "_stands" in saved:
+            vars(self).update(saved)
+            self._parser = self._replayed()
+        else:  # from a release that kept only the markers' ids, and whether the prompt was open
+            markers = saved["_thinking"] and Markers(*saved["_thinking"])
+            prompt = markers.start if saved["_opened_by_prompt"] else ()
+            GrammarMatcher.__init__(self, saved["_compiled"], markers, prompt)
+            self.append(saved["_tokens"])
 
-    def _attach(self, parser: llguidance.LLMatcher) -> None:
-        self._parser = parser
-        self._mask = np.zeros_like(self._compiled.first_mask)
-        self._address = self._mask.ctypes.data
+    def _is_in_thought(self) -> bool:
+        return self.phases is not None and self.phases.place.part == "thinking"
 
-    def _take_at_an_edge(self, token: int) -> bool:
-        """Note what a token before the answer or at its end does, unless it is not allowed."""
-        is_end = token in self._vocabulary.end_tokens
-        if self._end is not None:
-            return is_end
-        thinking, index = self._thinking, len(self._tokens)
-        if thinking is not None and self._answer is None:
-            if not self._opening(thinking):
-                recent = [*self._tokens[-len(thinking.end) :], token]
-                if not is_end and _ends_in(recent, len(recent), thinking.end):
-                    self._answer = index + 1
-                return not is_end
-            if index > 0 or token == thinking.start[0]:
-                return token == thinking.start[index]
-        if is_end and self._parser.is_accepting():
-            self._end = index
-        elif is_end or not self._parser.consume_token(token):
-            return False
-        if self._answer is None:
-            self._answer = 0
-        return True
+    def _take(self, token: int) -> _Stand | None:
+        """Give the parser its share of the token. The result is None if it is not allowed."""
+        stand, is_end = self._stands[-1], token in self._vocabulary.end_tokens
+        if stand.is_over or self._is_in_thought():
+            return stand if is_end == stand.is_over else None
+        if self.phases and stand.opening is not None:
+            start = self.phases.markers.start
+            if token == start[stand.opening]:
+                return _Stand(opening=stand.opening + 1 if stand.opening + 1 < len(start) else None)
+            if stand.opening:
+                return None
+        if is_end:
+            return _Stand(stand.parsed, is_over=True) if self._parser.is_accepting() else None
+        ids = [token]
+        if self._free_text and stand.tail is not None:
+            tail, ids = self._free_text.after(stand.tail, token)
+            if not ids:
+                return stand if tail == stand.tail else _Stand(stand.parsed, tail)
+        if not self._parser.consume_tokens(ids):
+            return None
+        self._parsed += ids
+        # Where there is free text, the parser takes any number of calls, so it accepts between two.
+        is_free = self._free_text and self._parser.is_accepting() and not self._parser.is_stopped()
+        return _Stand(len(self._parsed), b"" if is_free else None)
 
-    def _opening(self, thinking: Thinking) -> bool:
-        """Whether the thinking's start is not yet whole."""
-        return not self._opened_by_prompt and len(self._tokens) < len(thinking.start)
-
-    def _parsed(self) -> range:
-        """The indices of the tokens that the parser has taken."""
-        if self._answer is None:
-            return range(0)
-        return range(self._answer, len(self._tokens) if self._end is None else self._end)
+    def _follow(self, phases: Phases, token: int, stand: _Stand) -> None:
+        """Once the parser has the answer, nothing in it opens a thought."""
+        phases.append([token])
+        if stand.parsed and phases.place.part != "answer":
+            phases.place = phases.place._replace(part="answer", held="")
 
     def _replayed(self) -> llguidance.LLMatcher:
         parser = self._compiled.parser.deep_copy()
-        for index in self._parsed():
-            parser.consume_token(self._tokens[index])
+        for token in self._parsed:
+            parser.consume_token(token)
         return parser
-
-    def _dead_end(self) -> ValueError:
-        cause, self._parser = _cause(self._parser), self._replayed()
-        return ValueError(f"the grammar cannot go on after {self._recent_text()!r}: {cause}")
-
-    def _flip(self, ids: Sequence[int]) -> None:
-        words = self._mask.view(np.uint32)
-        for token in ids:
-            words[token >> 5] ^= 1 << (token & 31)
 
     def _refusal(self, token: int) -> str:
         known = 0 <= token < self._vocabulary.size
         text = repr(self._vocabulary.tables.decode_str([token])) if known else "not the tokenizer's"
-        return f"the grammar does not allow token {token} ({text}) after {self._recent_text()!r}"
+        said = f"the grammar does not allow token {token} ({text}) after {self._recent_text()!r}"
+        is_limit = re.search("too (many|complex)|max(imum)? is", self._parser.get_error(), re.I)
+        return f"{said}: {_cause(self._parser)}" if is_limit else said
 
     def _recent_text(self) -> str:
         return self._vocabulary.tables.decode_str(self._tokens[-16:])
 
 
-def _ends_in(tokens: Sequence[int], stop: int, marker: tuple[int, ...]) -> bool:
-    return stop >= len(marker) and tuple(tokens[stop - len(marker) : stop]) == marker
+Matcher, Thinking = GrammarMatcher, ThoughtMarkers  # the names that stored pickles use
+
+
+def _fill(mask: NDArray[np.int32], parser: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
+    """Where the grammar leaves no choice, llguidance allows only the token that encoding gives.
+
+    If the text spells a special token, that is the one, though the parser takes only plain text.
+    """
+    parser.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+    if np.count_nonzero(mask) > len(vocabulary.end_tokens) or parser.is_error():
+        return
+    word = int(mask.astype(bool).argmax())
+    token = 32 * word + (int(mask[word]) & 0xFFFFFFFF).bit_length() - 1
+    if vocabulary.tables.is_special_token(token) and not parser.validate_tokens([token]):
+        forced = parser.compute_ff_bytes().decode(errors="ignore")
+        if plain := vocabulary.tables.greedy_tokenize(forced)[:1]:
+            mask.fill(0)
+            _allow(mask, plain)
+
+
+def _allow(mask: NDArray[np.int32], ids: Sequence[int]) -> None:
+    words = mask.view(np.uint32)
+    for token in ids:
+        words[token >> 5] |= 1 << (token & 31)
 
 
 def _cause(parser: llguidance.LLMatcher) -> str:

@@ -1,18 +1,40 @@
 """A JSON schema as users have it, checked and turned into the text that llguidance compiles."""
 
+import contextlib
 import json
-from collections.abc import Mapping
-from typing import Protocol, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, TypeAlias
 
-SIZE_LIMIT = 1 << 17  # characters of a schema's JSON, a pattern, all choices or a Lark grammar
+import llguidance
+
+from tokensampler.grammar.strings import EXACT_FORMATS, FORMAT_PATTERNS
+from tokensampler.replies.validity import JsonObject, resolve
+
+SIZE_LIMIT = 1 << 17  # characters of a schema's compact JSON, a pattern, all choices or Lark
+SAVED_LIMIT = 1 << 23  # of a schema's text as given, with its indents, escapes and descriptions
+OPTIONAL_LIMIT = 2000  # optional properties of one object; a mask's work grows as their square
 DEPTH_LIMIT = 64  # objects and arrays inside each other
 # llguidance follows each $ref or rule by recursion, and a chain of a few thousand levels overflows
 # the stack. This bounds the longest chain, whatever order they are followed in.
 RECURSION_LIMIT = 1200
 _EXACT_INTEGERS = 2**53  # llguidance holds a number as a double
+_MOST_DIGITS, _MOST_DECIMALS = 15, 6  # a double holds 15, and llguidance's multipleOf has a limit
 
-_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
-_CONSTRAINTS = {
+# As json.dumps writes it. Given free whitespace, a model may never write anything else.
+SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# An object's optional properties and a union's branches are each an item of the parser. A schema's
+# own limits bound those, so llguidance's are set where a reply does not meet them.
+SCHEMA_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=200_000,
+    step_max_items=5_000_000,
+    step_lexer_fuel=20_000_000,
+    verbose_errors=False,
+)
+
+_PROSE = {"$comment", "title", "description", "default", "examples"}
+_ANNOTATIONS = {"$schema", "$id", *_PROSE}
+_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+CONSTRAINTS = {
     *("type", "enum", "const", "$ref", "anyOf", "allOf", "oneOf", "not", "if"),
     *("properties", "patternProperties", "additionalProperties", "required"),
     *("minProperties", "maxProperties", "items", "prefixItems", "minItems", "maxItems"),
@@ -28,12 +50,22 @@ class PydanticModel(Protocol):
 Schema: TypeAlias = Mapping[str, object] | str | bytes | PydanticModel
 
 
-def schema_text(given: Schema) -> str:
-    schema: object = given
+def schema_text(given: Schema, max_digits: int | None = None) -> str:
+    """The schema as llguidance should follow it: compact, without prose, and exact."""
+    schema = loaded(given)
+    _check_that_it_is_a_schema(schema)
+    return compact(prepared(schema, max_digits))
+
+
+def loaded(given: object) -> JsonObject:
+    """The schema as a mapping that is within the limits."""
+    schema = given
     if isinstance(given, str | bytes):
-        check_size("schema", len(given))
+        if len(given) > SAVED_LIMIT:
+            raise ValueError(f"schema's text is over the limit of {SAVED_LIMIT:,} characters")
         try:
-            schema = json.loads(given, parse_float=_number)
+            text = given.removeprefix("\ufeff") if isinstance(given, str) else given
+            schema = json.loads(text, parse_float=lambda number: _whole(float(number)))
         except RecursionError:
             raise _too_deep() from None
         except ValueError as error:
@@ -46,7 +78,10 @@ def schema_text(given: Schema) -> str:
             f"but is {given!r:.60}"
         )
     _check_limits(schema)
-    _check_that_it_is_a_schema(schema)
+    return schema
+
+
+def compact(schema: object) -> str:
     try:
         text = json.dumps(
             schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_dict
@@ -57,15 +92,158 @@ def schema_text(given: Schema) -> str:
     return text
 
 
+def prepared(schema: Any, max_digits: int | None) -> Any:
+    """A copy without prose, in which llguidance allows no more than a reader accepts."""
+    if isinstance(schema, list | tuple):
+        return [prepared(each, max_digits) for each in schema]
+    if not isinstance(schema, Mapping):
+        return _whole(schema)
+    copy: dict[str, Any] = {}
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, Mapping):
+            copy[key] = {name: prepared(each, max_digits) for name, each in value.items()}
+        elif key in ("const", "enum"):
+            copy[key] = value
+        elif not _is_prose(key, value):
+            copy[key] = prepared(value, max_digits)
+    _check_optional(copy)
+    _settle_format(copy)
+    if max_digits is not None and copy.keys().isdisjoint(("const", "enum")):
+        _bound_digits(copy, max_digits)
+    return copy
+
+
+def check_max_digits(count: object) -> None:
+    if count is not None and (type(count) is not int or not 1 <= count <= _MOST_DIGITS):
+        raise ValueError(f"max_digits must be from 1 to {_MOST_DIGITS}, but is {count!r:.60}")
+
+
+def check_ends(schema: JsonObject) -> None:
+    """llguidance takes a part that must hold itself, and a reply that enters one never ends."""
+    survey = _Survey()
+    survey.visit(schema)
+    endless = {}
+    for _, reference in survey.references:
+        with contextlib.suppress(ValueError):  # llguidance follows other forms, or refuses them
+            endless[reference] = resolve(reference, schema)
+    count = None
+    while count != len(endless):
+        count = len(endless)
+        for reference in reversed(list(endless)):
+            if _has_end(endless[reference], endless):
+                del endless[reference]
+    if endless:
+        raise ValueError(f"at {next(iter(endless)):.200}: it must hold itself, so it has no end")
+
+
+def _has_end(schema: Any, endless: Mapping[str, object]) -> bool:
+    if not isinstance(schema, dict):
+        return True
+
+    def listed(key: str) -> list[Any]:
+        return schema[key] if isinstance(schema.get(key), list) else []
+
+    needed = listed("allOf").copy()
+    if schema.get("type") == "object" and isinstance(schema.get("properties"), dict):
+        needed += [schema["properties"].get(str(name)) for name in listed("required")]
+    if schema.get("type") == "array" and schema.get("minItems"):
+        needed.append(next(iter(listed("prefixItems")), schema.get("items")))
+    branches = listed("anyOf") + listed("oneOf") or [True]
+    return (
+        str(schema.get("$ref")) not in endless
+        and all(_has_end(each, endless) for each in needed)
+        and any(_has_end(each, endless) for each in branches)
+    )
+
+
+def fault(schema: JsonObject) -> str | None:
+    """Why llguidance cannot follow the schema, with the deepest place that fails alike."""
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    cause = _refusal(schema)
+    if not cause:
+        return None
+    place, part = "#", schema
+    while True:
+        failing = ((step, _refusal({**shared, **inner}), inner) for step, inner in _parts(part))
+        # A part that refers to another place of the whole fails alone for that reason only.
+        found = next((each for each in failing if _is_alike(each[1], cause)), None)
+        if found is None:
+            return f"at {place}: {cause:.300}"
+        place, cause, part = f"{place}/{found[0]}", found[1], found[2]
+
+
+def _is_alike(inner: str, outer: str) -> bool:
+    return bool(inner) and inner.partition(":")[0] == outer.partition(":")[0]
+
+
+def _refusal(schema: JsonObject) -> str:
+    try:
+        definition = llguidance.LLMatcher.grammar_from_json_schema(compact(schema), SPACING)
+    except ValueError as error:
+        return str(error)
+    return llguidance.LLMatcher.validate_grammar(definition, limits=SCHEMA_LIMITS).strip()
+
+
+def _parts(schema: JsonObject) -> Iterator[tuple[str, JsonObject]]:
+    """The schemas just inside this one, each with its path. Definitions come first."""
+    for key in sorted(schema.keys() - {"const", "enum", "x-guidance"}):
+        value = schema[key]
+        if isinstance(value, list) or (key in _NAMED_SCHEMAS and isinstance(value, dict)):
+            inside = enumerate(value) if isinstance(value, list) else value.items()
+            yield from ((f"{key}/{name}", each) for name, each in inside if isinstance(each, dict))
+        elif isinstance(value, dict):
+            yield key, value
+
+
+def _is_prose(key: object, value: object) -> bool:
+    """A mapping under such a key may be a schema that a $ref points to."""
+    return key in _PROSE and not isinstance(value, Mapping)
+
+
+def _check_optional(schema: JsonObject) -> None:
+    names, required = schema.get("properties"), schema.get("required")
+    needed = len(required) if isinstance(required, list) else 0
+    if isinstance(names, dict) and len(names) - needed > OPTIONAL_LIMIT:
+        raise ValueError(f"schema is over the limit of {OPTIONAL_LIMIT:,} optional properties")
+
+
+def _settle_format(schema: dict[str, Any]) -> None:
+    """JSON Schema takes an unknown format for an annotation, and llguidance refuses it."""
+    name = schema.get("format")
+    if not isinstance(name, str):
+        return
+    if name not in FORMAT_PATTERNS:
+        del schema["format"]
+    elif name in EXACT_FORMATS:
+        exact = {"pattern": f"^(?:{FORMAT_PATTERNS[name]})$"}
+        if "pattern" not in schema:
+            schema |= exact
+        elif schema["pattern"] != exact["pattern"] and isinstance(schema.get("allOf", []), list):
+            schema["allOf"] = [*schema.get("allOf", []), exact]
+
+
+def _bound_digits(schema: dict[str, Any], count: int) -> None:
+    """llguidance writes a number that has bounds without an exponent."""
+    kinds = schema.get("type")
+    kinds = kinds if isinstance(kinds, list) else [kinds]
+    if "integer" in kinds or "number" in kinds:
+        for key, tighter, bound in ("minimum", max, 1 - 10**count), ("maximum", min, 10**count - 1):
+            given = schema.get(key, bound)
+            schema[key] = tighter(given, bound) if isinstance(given, int | float) else given
+    if "number" in kinds:
+        schema.setdefault("multipleOf", float(f"1e-{min(count, _MOST_DECIMALS)}"))
+
+
 def check_size(name: str, size: int) -> None:
     if size > SIZE_LIMIT:
         raise ValueError(f"{name} is over the limit of {SIZE_LIMIT:,} characters")
 
 
-def _number(text: str) -> float:
+def _whole(value: object) -> object:
     """JSON Schema takes 20.0 for an integer, as some tools write it, and llguidance does not."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) <= _EXACT_INTEGERS else value
+    if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_INTEGERS:
+        return int(value)
+    return value
 
 
 def _as_dict(value: object) -> dict[object, object]:
@@ -97,6 +275,8 @@ class _Survey:
             if isinstance(target := value.get("$ref"), str):
                 self.references[base, target] = max(depth, self.references.get((base, target), 0))
             for key, item in value.items():
+                if not literal and key in _PROSE and isinstance(item, str):
+                    continue
                 self.visit(key)
                 self.visit(item, depth + 1, base, literal or key in ("const", "enum"))
         elif isinstance(value, list | tuple):
@@ -122,6 +302,6 @@ def _check_limits(schema: Mapping[str, object]) -> None:
 def _check_that_it_is_a_schema(schema: Mapping[str, object]) -> None:
     """JSON Schema ignores unknown keys, so an example or a wrapper would allow any JSON at all."""
     unknown = [key for key in schema if key not in _ANNOTATIONS and key != "x-guidance"]
-    if unknown and _CONSTRAINTS.isdisjoint(schema):
+    if unknown and CONSTRAINTS.isdisjoint(schema):
         cure = 'pass what is under "schema"' if "schema" in schema else 'it needs a "type"'
         raise ValueError(f"schema has the keys {unknown!r:.80} and constrains nothing: {cure}")

@@ -8,6 +8,10 @@ from collections.abc import Callable, Iterable, Sized
 from typing import Protocol
 
 import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from tokensampler.typing import Tokenizer
 
 
 class _Backend(Protocol):
@@ -17,7 +21,7 @@ class _Backend(Protocol):
     def to_str(self) -> str: ...
 
 
-class Tokenizer(Protocol):
+class FastTokenizer(Tokenizer, Protocol):
     """A fast tokenizer of transformers, or mlx-lm's wrapper around one."""
 
     @property
@@ -43,6 +47,13 @@ class Vocabulary:
     def checked(self, name: str, ids: Iterable[int]) -> tuple[int, ...]:
         return _ids_below(self.size, name, ids)
 
+    def mask_without(self, ids: Iterable[int]) -> NDArray[np.int32]:
+        """The bitmask of all tokens but these."""
+        allowed = np.zeros(-(-self.size // 32) * 32, bool)
+        allowed[: self.size] = True
+        allowed[list(ids)] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
+
 
 @functools.lru_cache(maxsize=4)
 def shared_vocabulary(description: str, end_tokens: tuple[int, ...]) -> Vocabulary:
@@ -51,11 +62,11 @@ def shared_vocabulary(description: str, end_tokens: tuple[int, ...]) -> Vocabula
 
 
 # Even a description takes tens of milliseconds to write. The size shows tokens added since.
-_by_tokenizer: weakref.WeakKeyDictionary[Tokenizer, dict[tuple[int, ...], Vocabulary]]
+_by_tokenizer: weakref.WeakKeyDictionary[FastTokenizer, dict[tuple[int, ...], Vocabulary]]
 _by_tokenizer = weakref.WeakKeyDictionary()
 
 
-def vocabulary_of(tokenizer: Tokenizer, end_tokens: int | Iterable[int] | None) -> Vocabulary:
+def vocabulary_of(tokenizer: FastTokenizer, end_tokens: int | Iterable[int] | None) -> Vocabulary:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TypeError(
             "tokenizer must be a fast tokenizer of transformers, or one from mlx_lm.load, "
@@ -74,7 +85,7 @@ def vocabulary_of(tokenizer: Tokenizer, end_tokens: int | Iterable[int] | None) 
 
 
 def _end_tokens(
-    tokenizer: Tokenizer, size: int, given: int | Iterable[int] | None
+    tokenizer: FastTokenizer, size: int, given: int | Iterable[int] | None
 ) -> tuple[int, ...]:
     for name in "eos_token_ids", "eos_token_id":  # mlx-lm's has all that its loops stop at
         if given is None:

@@ -1,0 +1,1 @@
+"""Reading what a model wrote: its thought, its answer and its tool calls. It needs no grammar."""

@@ -1,0 +1,57 @@
+"""Whether a value fits a JSON schema."""
+
+import functools
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tokensampler.extras import needs_extra
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+JsonObject: TypeAlias = Mapping[str, Any]
+
+_PATTERN_SECONDS = 0.1
+
+
+def fits(value: object, schema: object, root: JsonObject | None = None) -> bool:
+    """A `$ref` points into `root`, if one is given. Nothing fits a schema that is at fault."""
+    validator = _validator()
+    try:
+        return bool(
+            validator(schema if root is None else root).evolve(schema=schema).is_valid(value)
+        )
+    except Exception:  # jsonschema raises whatever a bad schema happens to cause
+        return False
+
+
+def resolve(reference: str, root: JsonObject) -> object:
+    """The part of the schema that a `$ref` of the form #/a/b points to."""
+    if reference != "#" and not reference.startswith("#/"):
+        raise ValueError(f"$ref must start with #/, but is {reference!r:.60}")
+    part: Any = root
+    for step in urllib.parse.unquote(reference).split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        try:
+            part = part[int(step) if isinstance(part, list) else step]
+        except (LookupError, TypeError):
+            raise ValueError(f"$ref points to nothing: {reference!r:.60}") from None
+    return part
+
+
+@functools.cache
+def _validator() -> "functools.partial[Validator]":
+    """Imported late, since few replies need it. With an empty registry it fetches nothing."""
+    with needs_extra("grammar"):
+        import jsonschema
+        import regex
+        from referencing.jsonschema import EMPTY_REGISTRY
+
+    def pattern(_: object, text: str, value: object, __: object) -> Iterator[Exception]:
+        """Python's own `re` has no time limit, and one pattern could hold up a server for good."""
+        if isinstance(value, str) and not regex.search(text, value, timeout=_PATTERN_SECONDS):
+            yield jsonschema.ValidationError("it does not match the pattern")
+
+    kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": pattern})
+    return functools.partial(kind, registry=EMPTY_REGISTRY)
