@@ -26,6 +26,7 @@ SECTIONS = {
     "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",
     "drafts": "how many drafted tokens verify accepts, on real models",
     "decode": "the sampler's share of a real transformers run",
+    "drop_in": "mlx_lm.server with and without `tokensampler run`",
     "server": "tokens a second under load, against mlx_lm.server",
 }
 
