@@ -4,14 +4,14 @@ This small model was not trained to think, so the prompt opens a thought for it.
 model, such as Qwen3, leave out `markers=` and the text that is added to the prompt.
 """
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tokensampler as ts
+from tokensampler import hf
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+model = AutoModelForCausalLM.from_pretrained(NAME).float()
 
 thinking = ts.Thinking(
     tokenizer,
@@ -23,22 +23,22 @@ thinking = ts.Thinking(
 stages = [
     ts.BannedPhrases(["water"], tokenizer),
     ts.RepetitionLimit(4, [tokenizer.eos_token_id]),
+    ts.MinTokens(8, [tokenizer.eos_token_id]),
     ts.Temperature(0),
 ]
 sampler = ts.Sampler(stages=stages, thinking=thinking, seed=1)
 
 chat = [{"role": "user", "content": "What is a cloud made of?"}]
 text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-ids = tokenizer.encode(text + "Thought: Let me see.")
-generation, cache = sampler.start(ids), None
-written = {"thinking": [], "answer": []}
+inputs = tokenizer(text + "Thought: Let me see.", return_tensors="pt")
+output = hf.generate(model, sampler, **inputs, max_new_tokens=60)
 
-with torch.no_grad():
-    while generation.position < 60 and ids != [tokenizer.eos_token_id]:
-        output = model(torch.tensor([ids]), past_key_values=cache)
-        phase, cache = generation.phase, output.past_key_values
-        ids = generation.step(output.logits[:, -1]).tolist()
-        written[phase] += ids
+# A generation can follow tokens that were drawn elsewhere, and tell the phase of each.
+generation = sampler.start(inputs.input_ids)
+written = {"thinking": [], "answer": []}
+for token in output[0, len(generation.prompt) :].tolist():
+    written[generation.phase].append(token)
+    generation.append(token)
 
 for phase, ids in written.items():
     print(f"{phase}: {tokenizer.decode(ids, skip_special_tokens=True)!r}")

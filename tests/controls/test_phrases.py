@@ -4,11 +4,13 @@ import pickle
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import tokensampler as ts
 from tests.controls.vocabularies import END, allowed, encoded, thinker, with_tokens
+from tests.support.real_rows import SMOLLM
 from tests.support.tiny_models import EOS
+from tokensampler import hf
 from tokensampler.controls.combined import Controls
 
 LETTERS = "abAsS éÉßẞσςΣ日旦😀K\u212a"
@@ -118,3 +120,20 @@ def test_it_is_a_value():
 def test_bad_phrases_are_refused_even_without_a_tokenizer(phrases, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ts.BannedPhrases.from_data({"phrases": phrases}, None)
+
+
+@pytest.mark.model
+def test_a_real_model_cannot_spell_its_way_round_a_phrase():
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM).float()
+    prompt = "A story about a dragon.\nThe dragon woke. The dragon ate. The dragon flew. The"
+    inputs = tokenizer([prompt] * 8, return_tensors="pt")
+
+    def stories_with_a_dragon(stage):
+        sampler = ts.Sampler(stages=[stage, ts.Temperature(0.7)], seed=0)
+        output = hf.generate(model, sampler, **inputs, max_new_tokens=16)
+        texts = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :])
+        return sum("dragon" in text.lower() for text in texts)
+
+    assert stories_with_a_dragon(ts.BannedSequences.from_phrases(["dragon"], tokenizer)) > 0
+    assert stories_with_a_dragon(ts.BannedPhrases(["dragon"], tokenizer)) == 0

@@ -58,7 +58,7 @@ def test_an_end_marker_that_has_begun_is_finished():
         assert text == f"{start}{kept}{rest}y<end>"
 
 
-@pytest.mark.parametrize("markers", [([START], [END]), ([1, 2], [3, 3, 4])])
+@pytest.mark.parametrize("markers", [([START], [END]), ([1, 2], [3, 3, 4]), ([1, 3], [3, 4])])
 @pytest.mark.parametrize("last", [ts.TopP(0.9), ts.Mirostat(2, 0.5)])
 @pytest.mark.parametrize("budget", [0, 1, 9])
 def test_a_clean_cut_is_thinking_budget_s(markers, last, budget):
@@ -72,7 +72,7 @@ def test_a_clean_cut_is_thinking_budget_s(markers, last, budget):
         texts = []
         for stage in older, newer:
             sampler = ts.Sampler(stages=[ts.PresencePenalty(1), stage, last], seed=seed)
-            generation = sampler.start([9, *start, 9])
+            generation = sampler.start([9, *start, *[9] * (seed % 2)])
             draws = [generation.draw(row, logprobs=0) for row in rows]
             texts.append([(draw.token, draw.logprob, draw.state) for draw in draws])
         assert texts[0] == texts[1]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Words: TypeAlias = NDArray[np.int32]
+_INT32 = np.dtype(np.int32)
 
 
 def checked(mask: object, size: int, source: object) -> Words | None:
@@ -17,6 +18,8 @@ def checked(mask: object, size: int, source: object) -> Words | None:
     if mask is None:
         return None
     words = np.asarray(mask)
+    if words.dtype is _INT32 and words.ndim == 1 and len(words) != size:
+        return words
     shapes = (words.size,), (1, words.size)
     if words.dtype not in (np.int32, np.uint32) or words.shape not in shapes:
         problem = f"has shape {words.shape} and dtype {words.dtype}"

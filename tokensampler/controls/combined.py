@@ -30,6 +30,7 @@ class _Verdict(NamedTuple):
     ending: Ending | None = None  # of the thought that is open
     end_tokens: tuple[int, ...] = ()  # if the answer ends in a loop
     looped: tuple[str, ...] = ()
+    holds_until: float = 0  # the length at which it must be made anew, even with no news
 
 
 class Controls:
@@ -53,8 +54,11 @@ class Controls:
         both = [*stages, *(thinking.sampler.stages if thinking and thinking.sampler else ())]
         # The thought's own sampler adds to each list. Its additions hold only in the thought.
         self._limits = _of_kind(RepetitionLimit, stages), _of_kind(RepetitionLimit, both)
-        self._searches = [each._search for each in _of_kind(BannedPhrases, both)]
-        self._in_answer = len(_of_kind(BannedPhrases, stages))
+        self._signs_of_loops = [limit._first_search() for limit in self._limits[1]]
+        self._searches = [
+            (each._search, [START], each not in stages)  # with its state at each position
+            for each in _of_kind(BannedPhrases, both)
+        ]
         self._budget = math.inf if not thinking or thinking.budget is None else thinking.budget
         self._message = thinking._message if thinking else ()
         markers = thinking._markers if thinking else _markers_of(grammar, self._grammar)
@@ -62,9 +66,8 @@ class Controls:
         self._phases = markers and Phases(markers, prompt)
         self._prompt_length, self._length = len(prompt), 0
         self._text = bytearray()  # the generated ids, in which loops are searched for
-        self._states = [[START] for _ in self._searches]  # of each search, at each position
         self._verdict = self._judge(_Verdict(), None)
-        self._earlier: list[tuple[int, _Verdict]] = []  # each with the length that changed it
+        self._earlier: list[tuple[int, _Verdict]] = []  # each with the length that replaced it
 
     @property
     def phase(self) -> str:
@@ -87,24 +90,27 @@ class Controls:
 
     def allowed(self, mask: Words | None, size: int) -> tuple[Words | None, int | None]:
         """The bitmask for a row of `size` ids under the caller's, and the token that is forced."""
+        verdict = self._verdict
+        is_forcing = self._own or verdict.ending or verdict.end_tokens
         if self._grammar is not None:
             words = self._grammar.mask()
-            if mask is not None or self._own or self._searches or any(self._verdict[:2]):
+            if mask is not None or is_forcing or self._searches:
                 words = bitmasks.both(mask, bitmasks.checked(words, size, "the grammar"))
             mask = words
-        if self._own or self._verdict.ending or self._verdict.end_tokens:
+        if is_forcing:
             mask, token = self._forced(mask, size)
             if token is not None:
                 return mask, token
-        for number, search in enumerate(self._searches):
-            if number < self._in_answer or self.phase == "thinking":
-                words = bitmasks.both(mask, search.mask(self._states[number][-1], (size + 31) >> 5))
-                mask = mask if bitmasks.is_empty(words, size) else words
+        for search, states, is_for_thought in self._searches:
+            if not is_for_thought or self.phase == "thinking":
+                words = search.mask(states[-1], size)
+                if mask is None or not bitmasks.is_empty(words := bitmasks.both(mask, words), size):
+                    mask = words
         return mask, None
 
     def mask(self) -> Words | None:
         """As a `Matcher`, which is not told the size of a row."""
-        sizes = [len(search.spelling) for search in self._searches]
+        sizes = [len(search.spelling) for search, _, _ in self._searches]
         words, token = self.allowed(None, max(sizes, default=VOCABULARY_LIMIT))
         return words if token is None else bitmasks.of_ids([token], (token >> 5) + 1)
 
@@ -116,15 +122,17 @@ class Controls:
             self._grammar.append(ids)
         for token in ids:
             self._length += 1
-            if self._phases:
-                self._phases.append((token,))
-            if self._limits[1]:
-                self._text += token.to_bytes(WIDTH, "little")
-            for search, states in zip(self._searches, self._states, strict=False):
+            is_news = self._phases is not None and self._phases.take(token)
+            if self._signs_of_loops:
+                text = self._text
+                text += token.to_bytes(WIDTH, "little")
+                for end, start, stop in self._signs_of_loops:
+                    is_news = is_news or text.rfind(text[end], start, stop) >= 0
+            for search, states, _ in self._searches:
                 states.append(search.after(states[-1], token))
-            if (verdict := self._judge(self._verdict, token)) is not self._verdict:
+            if is_news or self._length >= self._verdict.holds_until:
                 self._earlier.append((self._length, self._verdict))
-                self._verdict = verdict
+                self._verdict = self._judge(self._verdict, token)
 
     def rewind(self, count: int) -> None:
         if not 0 <= count <= self._length:
@@ -135,7 +143,7 @@ class Controls:
             self._phases.rewind(count)
         self._length -= count
         del self._text[WIDTH * self._length :]
-        for states in self._states:
+        for _, states, _ in self._searches:
             del states[self._length + 1 :]
         while self._earlier and self._earlier[-1][0] > self._length:
             _, self._verdict = self._earlier.pop()
@@ -146,7 +154,7 @@ class Controls:
         other._own = [matcher.copy() for matcher in self._own]
         other._phases = self._phases and self._phases.copy()
         other._text, other._earlier = self._text.copy(), self._earlier.copy()
-        other._states = [states.copy() for states in self._states]
+        other._searches = [(search, states.copy(), x) for search, states, x in self._searches]
         return other
 
     def _matchers(self) -> list[Matcher]:
@@ -165,9 +173,9 @@ class Controls:
         return mask, next((token for token in wanted if bitmasks.allows(mask, token, size)), None)
 
     def _judge(self, last: _Verdict, token: int | None) -> _Verdict:
-        """The verdict after the newest token. It is the same object if nothing has changed."""
-        phases, start = self._phases, 0
-        ending, end_tokens, looped = last
+        """The verdict after the newest token."""
+        phases, start, holds_until = self._phases, 0, math.inf
+        ending, end_tokens, looped, _ = last
         if phases:
             place = phases.place
             start = WIDTH * (place.since - self._prompt_length)
@@ -180,15 +188,14 @@ class Controls:
                 looped = _with("answer", looped)
             end_tokens = ()
         if phases and place.part == "thinking":
-            if not ending:
-                is_spent = len(phases.ids) - place.since >= self._budget
-                if is_spent or (self._limits[1] and self._loop(self._limits[1], start)):
-                    ending = Ending(len(phases.ids), is_loop=not is_spent)
+            holds_until = place.since - self._prompt_length + self._budget
+            is_spent = self._length >= holds_until
+            if not ending and (is_spent or self._loop(self._limits[1], start)):
+                ending = Ending(len(phases.ids), is_loop=not is_spent)
             ending = ending and ending.at(phases)
-        elif self._limits[0] and not (phases and is_inside_character(place)):
+        elif not (phases and is_inside_character(place)):
             end_tokens = self._loop(self._limits[0], start)
-        now = ending, end_tokens, looped
-        return last if now == last else _Verdict(*now)
+        return _Verdict(ending, end_tokens, looped, 0 if ending or end_tokens else holds_until)
 
     def _loop(self, limits: list[RepetitionLimit], start: int) -> tuple[int, ...]:
         """The end tokens of the first limit that is reached."""

@@ -45,6 +45,11 @@ class RepetitionLimit(Control):
             "end_tokens", tuple(sorted(ids) if isinstance(given, set) else dict.fromkeys(ids))
         )
 
+    def _first_search(self) -> tuple[slice, int, int]:
+        """An end of the text, and the bounds within which it occurs again if there is a loop."""
+        length = WIDTH * (self.count - 1) * self.shortest
+        return slice(-length, None), -length - WIDTH * self.longest, -WIDTH * self.shortest
+
     def _is_reached(self, text: bytearray, start: int) -> bool:
         """Whether the text from byte `start` on ends in a loop.
 

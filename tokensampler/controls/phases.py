@@ -6,6 +6,7 @@ it is matched by its id: then it has one symbol of its own, above U+00FF.
 
 import bisect
 import copy
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -48,9 +49,10 @@ class Phases:
 
     def __init__(self, markers: Markers, prompt: Sequence[int] = ()) -> None:
         self.markers, self.ids = markers, list(prompt)
-        self._reader = _Reader(markers)
+        self._reader = _shared_reader(markers)
         self.place = self._reader.after_prompt(self.ids)
         self._earlier: list[Place] = []
+        self._quiet: Place | None = None  # a place that only a notable token can change
 
     @property
     def phase(self) -> str:
@@ -64,9 +66,18 @@ class Phases:
 
     def append(self, ids: Iterable[int]) -> None:
         for token in ids:
-            self._earlier.append(self.place)
-            self.place = self._reader.after(self.place, token, len(self.ids))
-            self.ids.append(token)
+            self.take(token)
+
+    def take(self, token: int) -> bool:
+        """Append one token, and say whether the place may have changed."""
+        self._earlier.append(self.place)
+        self.ids.append(token)
+        if self.place is self._quiet and token not in self._reader.notable:
+            return False
+        self.place = place = self._reader.after(self.place, token, len(self.ids) - 1)
+        if not (place.held or place.call or place.split or place.part == "opening"):
+            self._quiet = place
+        return True
 
     def rewind(self, count: int) -> None:
         if not 0 <= count <= len(self._earlier):
@@ -91,21 +102,29 @@ class _Reader:
         each = markers.start, markers.end, markers.call_start, markers.call_end
         self._own: dict[int, str] = {}
         for ids, is_text in zip(each, [markers.are_texts] * 2 + [True] * 2, strict=True):
-            if len(ids) == 1 or not is_text or not self._text(ids).strip(_SPACE + _UNKNOWN):
+            text = self._text(ids)
+            if len(ids) == 1 or not is_text or _UNKNOWN in text or not text.strip(_SPACE):
                 self._own |= {token: chr(256 + i) for i, token in enumerate([*self._own, *ids])}
         # Encoding a marker may have put a space before it.
         self._start, self._end, self._call_start, self._call_end = (
             self._text(ids).lstrip(_SPACE) for ids in each
         )
-        self._initials = frozenset(self._end[:1] + self._call_start[:1])
         self._turn_ends = spelling.special.difference(*each) if spelling else frozenset()
+        # The tokens that can begin a marker after the opening, or that leave a character open.
+        initials = (self._end[:1] + self._call_start[:1]).encode("latin-1", "ignore")
+        self.notable = frozenset(self._own) | {
+            token
+            for token, spelled in enumerate(self._tokens)
+            if spelled.translate(None, initials) != spelled
+            or (not spelled.isascii() and _missing(0, spelled))
+        }
 
     def after_prompt(self, prompt: list[int]) -> Place:
         """A thought is open from the first start that no end and no other turn follows."""
         size = len(prompt)
         opening = Place("opening" if self._start else "answer", size)
         turn = next((i + 1 for i in reversed(range(size)) if prompt[i] in self._turn_ends), 0)
-        texts = [self._text([token]) for token in prompt[turn:]] if self._start else []
+        texts = list(map(self._symbols, prompt[turn:])) if self._start else []
         text = "".join(texts)
         rest = text
         for closer in filter(None, [self._end, self._header]):
@@ -125,22 +144,17 @@ class _Reader:
         return place._replace(since=size, held=place.held if self._spelling else "")
 
     def after(self, place: Place, token: int, index: int) -> Place:
+        missing = _missing(place.missing, self._spelling[token]) if self._spelling else 0
+        if missing or place.split:
+            place = place._replace(missing=missing, split=missing and place.split + 1)
+        return self._read(place, self._symbols(token), index)
+
+    def _symbols(self, token: int) -> str:
         spelled = self._tokens[token] if 0 <= token < len(self._tokens) else b""
-        if place.split or not spelled.isascii():
-            missing = _missing(place.missing, spelled)
-            if missing or place.split:
-                place = place._replace(missing=missing, split=missing and place.split + 1)
-        text = self._own.get(token) or spelled.decode("latin-1") or _UNKNOWN
-        if place.held or place.call or place.part == "opening":
-            return self._read(place, text, index)
-        return place if self._initials.isdisjoint(text) else self._read(place, text, index)
+        return self._own.get(token) or spelled.decode("latin-1") or _UNKNOWN
 
     def _text(self, ids: Iterable[int]) -> str:
-        spelling, text = self._spelling, ""
-        for token in ids:
-            spelled = spelling[token].decode("latin-1") if spelling else ""
-            text += self._own.get(token) or spelled or _UNKNOWN
-        return text
+        return "".join(map(self._symbols, ids))
 
     def _read(self, place: Place, new: str, index: int) -> Place:
         """The place after these symbols of the token at `index`."""
@@ -174,6 +188,9 @@ class _Reader:
         if place.held and place.held_since < place.since:  # the prompt's last symbols were text
             return self._read_opening(place._replace(held=""), new, index)
         return self._read(place._replace(part="answer", held=""), text, index)
+
+
+_shared_reader = functools.lru_cache(maxsize=8)(_Reader)
 
 
 def _beginning(text: str, markers: Sequence[str]) -> str:

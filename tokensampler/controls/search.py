@@ -76,16 +76,22 @@ class Search:
         named = [i for i in silent if texts.fold(spelling[i].decode(errors="replace")) in whole]
         holding = texts.ids[_holding(texts.sorted, self._phrases)]
         self._always = np.concatenate([holding, np.array(named, np.intp)])
+        self.after = functools.lru_cache(1 << 14)(self._after)
         self.mask = functools.lru_cache(_CACHE_BYTES // (len(spelling) // 8 + 1024))(self._mask)
-        self._ranges_after = functools.lru_cache(4096)(self._ranges)
+        self._ranges_after = functools.lru_cache(1 << 12)(self._ranges)
+        self._beginnings = functools.lru_cache(1 << 13)(self._find_beginnings)
 
-    def after(self, state: State, token: int) -> State:
+    def _after(self, state: State, token: int) -> State:
         text, unfinished = self._texts.read(state[1], token)
-        begun = next(self._beginnings(state[0] + text), "")
-        return begun, unfinished, token if token in self._texts.silent else None
+        marker = token if token in self._texts.silent else None
+        for begun in self._beginnings(state[0]):
+            if self._is_beginning(begun + text):
+                return begun + text, unfinished, marker
+        return next(iter(self._beginnings(text)), ""), unfinished, marker
 
-    def _mask(self, state: State, count: int) -> bitmasks.Words:
-        """`count` words that allow each token that completes no phrase."""
+    def _mask(self, state: State, size: int) -> bitmasks.Words | None:
+        """Allow each of `size` ids that completes no phrase, or give None if there is none."""
+        count = (size + 31) >> 5
         begun, unfinished, marker = state
         banned = [self._always]
         if unfinished:
@@ -97,16 +103,15 @@ class Search:
         if free := [token for before, token in self._in_markers if before == marker]:
             words |= bitmasks.of_ids(free, count)
         words.flags.writeable = False
-        return words
+        return None if bitmasks.is_empty(words, size) else words
 
-    def _beginnings(self, text: str) -> Iterator[str]:
+    def _find_beginnings(self, text: str) -> list[str]:
         """Each end of the text that a longer phrase starts with, the longest first."""
-        phrases = self._phrases
-        for start in range(len(text)):
-            end = text[start:]
-            place = bisect.bisect_right(phrases, end)
-            if place < len(phrases) and phrases[place].startswith(end):
-                yield end
+        return [text[start:] for start in range(len(text)) if self._is_beginning(text[start:])]
+
+    def _is_beginning(self, text: str) -> bool:
+        place = bisect.bisect_right(self._phrases, text)
+        return place < len(self._phrases) and self._phrases[place].startswith(text)
 
     def _ranges(self, begun: str) -> list[tuple[int, int]]:
         """Where the tokens that start with the rest of a phrase lie among the sorted texts."""

@@ -112,7 +112,8 @@ class Ending(NamedTuple):
             return ()
         ids, markers = phases.ids, phases.markers
         end, written = markers.end, len(ids) - self.cut
-        begun = max(n for n in range(len(end)) if tuple(ids[len(ids) - n :]) == end[:n])
+        lengths = range(min(len(end), len(ids) - phases.place.since + 1))
+        begun = max(n for n in lengths if tuple(ids[len(ids) - n :]) == end[:n])
         # After a special token of the end marker, the thought's own text is over.
         is_over = begun > 0 and markers.spelling is not None and end[0] in markers.spelling.special
         if written < len(message) and ids[self.cut :] == list(message[:written]) and not is_over:
