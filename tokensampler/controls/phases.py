@@ -5,7 +5,6 @@ it is matched by its id: then it has one symbol of its own, above U+00FF.
 """
 
 import bisect
-import copy
 import functools
 import itertools
 import re
@@ -87,9 +86,16 @@ class Phases:
             del self._earlier[-count:], self.ids[-count:]
 
     def copy(self) -> "Phases":
-        other = copy.copy(self)
-        other.ids, other._earlier = self.ids.copy(), self._earlier.copy()
+        other = Phases.__new__(Phases)
+        vars(other).update(vars(self), ids=self.ids.copy(), _earlier=self._earlier.copy())
         return other
+
+    def __reduce__(self) -> tuple[type["Phases"], tuple[Markers, list[int]], list[int]]:
+        """Only the ids are stored, so that a later release is free to track them otherwise."""
+        start = len(self.ids) - len(self._earlier)
+        return Phases, (self.markers, self.ids[:start]), self.ids[start:]
+
+    __setstate__ = append
 
 
 class _Reader:

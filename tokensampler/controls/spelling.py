@@ -73,6 +73,7 @@ def spelling_of(tokenizer: Tokenizer) -> Spelling:
 
 
 def _shared(tokens: tuple[bytes, ...], special: frozenset[int]) -> Spelling:
+    """The one object with this content. Pickles name this function."""
     numbers = np.array([len(tokens), *map(len, tokens), *sorted(special)])
     digest = hashlib.sha256(numbers.tobytes() + b"".join(tokens)).digest()
     return _by_digest.get(digest) or _by_digest.setdefault(digest, Spelling(tokens, special))
