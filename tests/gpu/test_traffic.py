@@ -58,7 +58,7 @@ def test_lanes_in_lockstep_wait_for_one_another(condition, loads):
     extra = f"for (ts::u32 i = 0; i < 32; ++i) if ({condition}) scratch[place.lane] = program[0];\n"
     counts = []
     for text in "", extra + "ts::sync_group();\n":
-        fault = faults.plant("ts::survey_tile(", text + "ts::survey_tile(")
+        fault = faults.plant("ts::write_survey(", text + "ts::write_survey(")
         with emulated_device("count", rewrite=fault) as device:
             on_gpu("metal").run([], np.zeros(5000, np.float32))
         counts.append((device.dispatches[0].loads, device.dispatches[0].barriers))

@@ -25,7 +25,6 @@ from tokensampler.plan import Outcome, Plan, Want
 class _Ready(NamedTuple):
     graph: Function
     programs: list[Array]
-    keys: Array  # stand-ins if no key can change the token, and otherwise None
     builds: list[None]  # gets an entry whenever MLX does not repeat a graph, but has it built
 
 
@@ -65,15 +64,21 @@ class MetalReplay:
         ready = self._find(scores, first, form)
         if ready is None:
             return None
-        if ready.keys is not None:
-            outcome = _replayed(ready, scores, ready.keys, past)
-            # An unseeded call moves the generator even so, which later seeds depend on.
-            return None if outcome and first.seed is None and _seed_for(first) is None else outcome
-        if first.seed is None:
-            if is_traced(scores) or (seed := _seed_for(first)) is None:
+        if first.seed is None:  # even a greedy call moves the generator, as on the CPU
+            if is_traced(scores, *past):
                 return None
-            words[0] = seed
-        return _replayed(ready, scores, self._mx.array(words), past)
+            try:
+                words[0] = first.framework.fresh_seed()
+            except ValueError:  # the generator's state is traced
+                return None
+        receipt, token, status, *rest = ready.graph(
+            scores, self._mx.array(words), *past, *ready.programs
+        )
+        if ready.builds:  # MLX never repeats a graph for traced inputs
+            ready.builds.clear()
+            if is_traced(scores, *past):
+                return None
+        return Outcome(token, status, logprob=rest[0] if logprob else None, receipt=receipt)
 
     def _past(self, scores: Array, requests: Sequence[Request]) -> tuple[Array, ...] | None:
         """The tables of masks, recent tokens and forced ids, if the kernels read any of them."""
@@ -121,9 +126,7 @@ class MetalReplay:
         programs = list(map(LAUNCHER.constant, program.tables(schedule, form.recent_width, False)))
         how = schedule, form.numbered and program.is_random
         shapes = shape, (form.recent_width,), *(table.shape for table in programs)
-        reads_keys = program.is_random or program.counts
-        keys = None if reads_keys else LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))
-        return _Ready(LAUNCHER.graph(_draw, how, *shapes), programs, keys, LAUNCHER.graphs.builds)
+        return _Ready(LAUNCHER.graph(_draw, how, *shapes), programs, LAUNCHER.graphs.builds)
 
 
 def _key_words(requests: Sequence[Request]) -> "array[int] | None":
@@ -139,23 +142,6 @@ def _key_words(requests: Sequence[Request]) -> "array[int] | None":
             return None
         words.extend((seed, stream, position, generated, 0, 0, 0, 0))
     return words
-
-
-def _seed_for(request: Request) -> int | None:
-    try:
-        return request.framework.fresh_seed()
-    except ValueError:  # the generator's state is traced
-        return None
-
-
-def _replayed(ready: _Ready, scores: Array, words: Array, past: Sequence[Array]) -> Outcome | None:
-    graph, programs, _, builds = ready
-    receipt, token, status, *logprob = graph(scores, words, *past, *programs)
-    if builds:  # as it always does for traced inputs
-        builds.clear()
-        if is_traced(scores, *past):
-            return None
-    return Outcome(token, status, logprob=logprob[0] if logprob else None, receipt=receipt)
 
 
 def _draw(
