@@ -96,7 +96,7 @@ def medians(measure: Callable, contestants: list, rounds: int) -> list[float]:
 
 
 def main(options: Options) -> None:
-    length, rounds = options.size((24, 3), (2, 1))
+    length, rounds = options.size((16, 3), (2, 1))
     report.heading("mlx-lm's server under `tokensampler run`")
     report.paragraph(
         f"Tokens a second from `mlx_lm.server` on loopback, in completions of {length} tokens: the "
