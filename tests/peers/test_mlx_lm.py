@@ -101,6 +101,8 @@ def test_signature():
         *(dict(top_k=k) for k in (0, -1, -5)),
         dict(min_p=0.0, min_tokens_to_keep=0),
         dict(xtc_probability=0.0, xtc_threshold=0.0),
+        dict(xtc_threshold=2.0, xtc_special_tokens=[3, [1]]),  # as mlx-lm 0.31's server nests
+        dict(min_tokens_to_keep=0.5),
     ],
     ids=str,
 )

@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, cast
 
 import tokensampler as ts
 from tokensampler.drop_in.tally import TALLY
 from tokensampler.typing import Array, ArrayT, Ids, Mask
+
+_STAGE_OF = {
+    "min_tokens_to_keep": "min_p",
+    "xtc_threshold": "xtc_probability",
+    "xtc_special_tokens": "xtc_probability",
+}
 
 
 class MadeSampler(ts.Sampler):
@@ -106,6 +113,12 @@ def make_sampler(
         "typical_p": typical_p,
     }
     temperature = ts.Temperature(1 if temp is None else temp).value
-    read = {} if temperature == 0 else others
+    read = {} if temperature == 0 else _without_idle_options(others)
     sampler = ts.Sampler.from_settings({"temp": temperature, "seed": seed, **read}, "mlx-lm")
     return MadeSampler.showing(sampler, {"temp": temperature, **others})
+
+
+def _without_idle_options(settings: dict[str, object]) -> dict[str, object]:
+    """mlx-lm never looks at the options of a stage that is off, so programs pass anything there."""
+    off = {name for name, value in settings.items() if isinstance(value, Real) and value <= 0}
+    return {name: value for name, value in settings.items() if _STAGE_OF.get(name) not in off}
