@@ -146,7 +146,7 @@ class Sampler:
         """
         saved = read_config(config)
         options: dict[str, Any] = {
-            name: overrides.pop(name) for name in _OPTIONS if name in overrides
+            name: overrides.pop(name) for name in (*_OPTIONS, "thinking") if name in overrides
         }
         options.setdefault("seed", saved.get("seed"))
         settings = overridden(saved, overrides)

@@ -44,7 +44,8 @@ def schema_flag(tmp_path):
 
 
 def test_every_keyword_has_a_flag(run):  # noqa: F811
-    keywords = set(inspect.signature(ts.Sampler).parameters) - {"stages"}
+    keywords = set(inspect.signature(ts.Sampler).parameters) - {"stages", "thinking"}
+    keywords |= {"thinking_budget", "thinking_message"}
     flags = set(re.findall(r"--[a-z-]+", run("generate", "--help")[1]))
     assert {f"--{name.replace('_', '-')}" for name in keywords} <= flags
 

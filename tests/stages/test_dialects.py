@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from tokensampler.operations import Op
+from tokensampler.settings import dialects
 
 read = ts.Sampler.from_settings
 DIALECTS = ["mlx-lm", "vllm", "llama.cpp", "transformers"]
@@ -178,6 +180,25 @@ def test_a_text_that_is_repeated_is_looked_up_once():
     settings = {"dry_multiplier": 1, "dry_sequence_breakers": ["e"] * 64}
     bias, dry = read(OFF | settings | {"logit_bias": [["a", 1]] * 99}, tokenizer=tokenizer).stages
     assert (bias, dry.breakers, tokenizer.calls) == (ts.LogitBias({97: 99}), ((101,),), 2)
+
+
+@pytest.mark.parametrize("op", [op for op in Op if op.follows], ids=lambda op: op.name)
+def test_a_stage_s_name_and_place_follow_from_its_operation(op):
+    every = [each for each in vars(dialects).values() if isinstance(each, dialects.Dialect)]
+    for dialect in [*every, *dialects.ORDERS.values()]:
+        assert dialect.names[op.keyword] == op.keyword
+        between = dialect.order[dialect.order.index(op.follows) : dialect.order.index(op.keyword)]
+        siblings = {other.keyword for other in Op if other.follows == op.follows}
+        assert set(between) - siblings == {op.follows}
+
+
+def test_the_controls_and_a_config_s_thinking():
+    tokenizer = Bytes()
+    tokenizer.think_start, tokenizer.think_end = "[", "]"
+    settings = OFF | {"reasoning_budget": 4, "reasoning_budget_message": "So."}
+    thinking = ts.Thinking(tokenizer, budget=4, message="So.")
+    assert read(settings, tokenizer=tokenizer).thinking == thinking
+    assert ts.Sampler.from_generation_config({}, thinking=thinking).thinking == thinking
 
 
 def test_reading_settings_needs_no_extra():

@@ -121,7 +121,7 @@ def test_a_stage_is_a_value(stage):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_no_order_drops_a_keyword(order):
-    others = {"order", "stages", "seed", "vocab_size", "backend", "on_invalid"}
+    others = {"order", "stages", "thinking", "seed", "vocab_size", "backend", "on_invalid"}
     assert set(inspect.signature(ts.Sampler).parameters) - others == set(KEYWORDS)
     options = {"penalty_window", "xtc_threshold", "min_tokens_to_keep"}
     options |= {"end_tokens", "penalize_prompt"}

@@ -13,8 +13,7 @@ from tokensampler.settings.dialects import SERVER
 from tokensampler.settings.values import whole
 
 FieldError: TypeAlias = SettingError
-_F = TypeVar("_F", bound="Fields")
-_S = TypeVar("_S", bound="SamplingFields")
+_F = TypeVar("_F", bound="SamplingFields")
 
 
 def _encodable(text: str) -> str:
@@ -35,25 +34,24 @@ def flag() -> Any:
     return field("true or false")
 
 
-class Fields(BaseModel):
-    """Fields of a JSON object. Null is as good as absent, and unknown fields are ignored."""
+class SamplingFields(BaseModel):
+    """A JSON object's sampling settings, and the fields that a subclass declares.
+
+    Null is as good as absent, and unknown fields are ignored.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     SPELLINGS: ClassVar[dict[str, str]] = {}  # other names of the fields
-    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {}  # each with the values that mean off
+    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = dict(SERVER.unsupported)
 
     _spelled: dict[str, str] = {}
+    _settings: Settings = Settings()
 
     @classmethod
     def read(cls: type[_F], body: Mapping[str, object]) -> _F:
         """The checked fields. FieldError names the first at fault, as the body spells it."""
-        fields = cls._parse(body)
-        fields.check()
-        return fields
-
-    @classmethod
-    def _parse(cls: type[_F], body: Mapping[str, object]) -> _F:
+        body = sillytavern.translated(body)
         values: dict[str, object] = {}
         spelled: dict[str, str] = {}
         known = cls.model_fields
@@ -77,7 +75,9 @@ class Fields(BaseModel):
             given = reprlib.repr(values[name]) if name in values else "missing"
             problem = f"must be {known[name].description}, but is {given}"
             raise FieldError(spelled.get(name, name), problem) from None
-        fields._spelled = spelled
+        fields._settings = Settings.read({n: body[n] for n in SERVER.names if n in body}, SERVER)
+        fields._spelled = spelled | fields._settings.spelled
+        fields.check()
         return fields
 
     def check(self) -> None:
@@ -98,23 +98,6 @@ class Fields(BaseModel):
         except kinds as error:
             raise self.error(name, f"cannot be used: {error!s:.1000}") from error
 
-
-class SamplingFields(Fields):
-    """What decides the next token. `sampling.make_sampler` turns it into a Sampler."""
-
-    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = dict(SERVER.unsupported)
-
-    _settings: Settings = Settings()
-
-    @classmethod
-    def _parse(cls: type[_S], body: Mapping[str, object]) -> _S:
-        body = sillytavern.translated(body)
-        fields = super()._parse(body)
-        given = {name: body[name] for name in SERVER.names if name in body}
-        fields._settings = Settings.read(given, SERVER)
-        fields._spelled |= fields._settings.spelled
-        return fields
-
     @property
     def settings(self) -> Settings:
         return self._settings
@@ -123,7 +106,7 @@ class SamplingFields(Fields):
     def min_tokens(self) -> int:
         return self._settings.get("min_tokens") or 0
 
-    def with_defaults(self: _S, defaults: "SamplingFields") -> _S:
+    def with_defaults(self: _F, defaults: "SamplingFields") -> _F:
         absent = defaults.model_fields_set - self.model_fields_set
         fields = self.model_copy(update={name: getattr(defaults, name) for name in absent})
         fields._settings = self._settings.over(defaults._settings)

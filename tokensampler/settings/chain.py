@@ -158,7 +158,8 @@ class _Builder:
                 if not ends:
                     self._need("tokenizer=, or stop_token_ids")
                     raise ValueError(f"{name} needs a token that ends the text, but none does")
-                return dataclasses.replace(value, end_tokens=ends)
+                limit: Stage = dataclasses.replace(value, end_tokens=ends)
+                return limit
         make: Callable[..., Stage] = STAGES[name]
         if _is_zero(value) and 0 in STAGES[name]._op.off:
             options = {}  # those that a dialect lets pass while the stage is off

@@ -43,10 +43,10 @@ class Biases(list[tuple[int | str, float]]):
     """Token ids or texts, each with its amount. One may come twice, and -inf bans."""
 
 
-def whole(value: Any) -> Any:
-    """JSON has one kind of number, so 5.0 is 5, in a list too."""
-    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
-        return list(map(whole, value))
+def whole(value: Any, depth: int = 3) -> Any:
+    """JSON has one kind of number, so 5.0 is 5, also in lists as deep as any setting has them."""
+    if depth and isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
+        return [whole(item, depth - 1) for item in value]
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
     return int(value) if is_whole else value
 

@@ -3,13 +3,11 @@
 import dataclasses
 import json
 import reprlib
-from collections.abc import Callable
 from typing import Any
 
 import tokensampler as ts
 from tokensampler.settings import SettingError, Settings, sampler_arguments, vocab_size
 from tokensampler.settings.dialects import VLLM_PLUG_IN
-from tokensampler.settings.values import whole
 from tokensampler.typing import Tokenizer
 from tokensampler.vllm.tokenizers import ByteTokenizer
 
@@ -22,16 +20,6 @@ _STAGES: dict[str, Any] = {
     if isinstance(kind := getattr(ts, name), type) and ts.Stage in kind.__mro__[1:]
 }
 _OPTIONS = ("vocab_size", "backend", "on_invalid")
-# What each field takes that the server lacks.
-_OWN: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "stages": (
-        f'at most {_MOST_STAGES} objects such as {{"stage": "TopK", "k": 40}}',
-        lambda stages: isinstance(stages, list) and len(stages) <= _MOST_STAGES,
-    ),
-    "vocab_size": ("a whole number, 1 or more", lambda n: type(whole(n)) is int and n >= 1),
-    "backend": ('"auto", "cpu" or "cuda"', lambda name: name in ("auto", "cpu", "cuda")),
-    "on_invalid": ('"warn", "raise" or "ignore"', lambda name: name in ("warn", "raise", "ignore")),
-}
 _LEFT_TO_VLLM = {
     "ignore_eos": "ignore_eos",
     "stop_token_ids": "stop_token_ids",
@@ -44,7 +32,7 @@ class Description:
     """Any Sampler without hooks: by the server's fields or by `stages`, and by its options."""
 
     settings: Settings
-    stages: list[Any] | None
+    stages: object
     options: dict[str, Any]
 
     def sampler(self, tokenizer: Tokenizer, backend: str = "auto") -> ts.Sampler:
@@ -54,14 +42,18 @@ class Description:
             made = ts.Sampler(**arguments, vocab_size=vocab_size(tokenizer))
         else:
             with self.settings.blaming("stages"):
-                real = None if isinstance(tokenizer, ByteTokenizer) else tokenizer
-                made = ts.Sampler(stages=[_read_stage(each, real) for each in self.stages])
-                made.start()  # refuses settings for several rows
+                made = _read_chain(
+                    self.stages, None if isinstance(tokenizer, ByteTokenizer) else tokenizer
+                )
         options = {"backend": backend, "on_invalid": "ignore", **self.options}
         try:
-            return made.replace(seed=None, **options)
+            made = made.replace(seed=None, **options)
+            made.start()  # refuses settings for several rows
+        except TypeError as error:  # vLLM answers only a ValueError with a 400
+            raise ValueError(f"{error!s:.250}") from error
         except RuntimeError as error:
             raise SettingError("backend", f"cannot be used: {error}") from error
+        return made
 
 
 def read(text: object) -> Description:
@@ -86,10 +78,9 @@ def read(text: object) -> Description:
             raise settings.error(name, f"is left to vLLM: give the request {own} instead")
     if stages is not None and (others := settings.values.keys() - {"seed"}):
         raise settings.error(min(others), "cannot be given with stages, which is the whole chain")
-    for name, value in {"stages": stages, **options}.items():
-        allowed, accepts = _OWN[name]
-        if value is not None and not accepts(value):
-            raise SettingError(name, f"must be {allowed}, but is {reprlib.repr(value)}")
+    if options.get("backend", "auto") not in ("auto", "cpu", "cuda"):
+        given = reprlib.repr(options["backend"])
+        raise SettingError("backend", f'must be "auto", "cpu" or "cuda", but is {given}')
     return Description(settings, stages, options)
 
 
@@ -107,22 +98,24 @@ def every_stage(sampler: ts.Sampler) -> list[object]:
     return [stage for each in (sampler, *filter(None, inner)) for stage in each.stages]
 
 
-def _read_stage(written: Any, tokenizer: Tokenizer | None, in_thought: bool = False) -> ts.Stage:
+def _read_chain(written: object, tokenizer: Tokenizer | None, name: str = "stages") -> ts.Sampler:
     """Without a tokenizer, a control is only checked."""
+    if not isinstance(written, list) or len(written) > _MOST_STAGES:
+        allowed = f'at most {_MOST_STAGES} objects such as {{"stage": "TopK", "k": 40}}'
+        raise ValueError(f"{name} must be {allowed}, but is {reprlib.repr(written)}")
+    return ts.Sampler(stages=[_read_stage(each, tokenizer, name != "stages") for each in written])
+
+
+def _read_stage(written: Any, tokenizer: Tokenizer | None, in_thought: bool) -> ts.Stage:
     arguments = dict(written)
     name = arguments.pop("stage", None)
     if not isinstance(name, str) or name not in _STAGES:
         raise ValueError(f"stage must be one of {', '.join(_STAGES)}, but is {reprlib.repr(name)}")
     kind, more = _STAGES[name], {}
-    if kind is ts.Thinking and (inner := arguments.pop("sampler", None)) is not None:
-        allowed, accepts = _OWN["stages"]
-        if in_thought or not accepts(inner):
-            raise ValueError(f"Thinking's sampler must be {allowed}, with no Thinking")
-        more["sampler"] = ts.Sampler(stages=[_read_stage(each, tokenizer, True) for each in inner])
-    is_control = hasattr(kind, "from_data")
-    stage: ts.Stage = (
-        kind.from_data(arguments, tokenizer, **more) if is_control else kind(**arguments)
-    )
+    if kind is ts.Thinking and not in_thought and arguments.get("sampler") is not None:
+        more["sampler"] = _read_chain(arguments.pop("sampler"), tokenizer, "Thinking's sampler")
+    make = getattr(kind, "from_data", None)
+    stage: ts.Stage = make(arguments, tokenizer, **more) if make else kind(**arguments)
     return stage
 
 
