@@ -13,6 +13,7 @@ from tokensampler.arrays.base import Array, Framework, MlxArray, Tensor
 from tokensampler.arrays.tracing import is_scheduled
 
 MOST_CALLS = 256  # that wait in a backlog; the oldest are dropped
+_LONGEST_ROUND = 32  # calls; after so many, a loop that makes fewer calls a step is not drafting
 
 Label = TypeVar("Label")
 
@@ -35,13 +36,17 @@ class MlxBacklog(threading.local, Generic[Label]):
     statuses of step n are free to read once step n + 1 has been scheduled. One that nobody has
     evaluated by then is dropped, never forced.
 
+    A loop with a draft model schedules each drafted token alone, and waits only for the step that
+    verifies them all. So after a step of several calls, reading is put off until the next such.
+
     Asking whether a status is scheduled would walk the caller's whole graph. So a token depends on
     its status and on a receipt, whose own graph is one operation that takes no dispatch.
     """
 
     def __init__(self, mx: ModuleType) -> None:
         self._mx, self._zero = mx, mx.array(0)
-        self.running: Sequence[tuple[MlxArray, MlxArray, Label]] = ()
+        self.running: list[tuple[MlxArray, MlxArray, Label]] = []
+        self._width = 0  # the calls of the first step in `running`
         self.building: deque[tuple[MlxArray, MlxArray, Label]] = deque(maxlen=MOST_CALLS)
         self._end = 0  # of `building`: the first and the last call take turns to be asked about
 
@@ -50,7 +55,10 @@ class MlxBacklog(threading.local, Generic[Label]):
     ) -> tuple[Array, Sequence[tuple[NDArray[Any], Label]]]:
         mx, building, faults = self._mx, self.building, []
         if building and is_scheduled(building[self._end][0]):
-            finished, self.running = self.running, tuple(building)
+            finished = []
+            if len(building) >= self._width or len(self.running) >= _LONGEST_ROUND:
+                finished, self.running, self._width = self.running, [], len(building)
+            self.running += building
             building.clear()
             for its_receipt, earlier, its_label in finished:
                 if len(finished) == 1 or is_scheduled(its_receipt):
