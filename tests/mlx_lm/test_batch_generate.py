@@ -131,6 +131,47 @@ def test_a_prompt_that_fails_is_named_and_the_others_finish(lm):
     assert caught.value.result.finish_reasons[2] == "error"
 
 
+def test_a_failing_prompt_makes_no_other_s_hook_run_twice(lm):
+    lengths = []
+    counting = ts.Sampler(stages=[lambda t, scores: lengths.append(t.size) or scores], seed=1)
+    samplers, own = [counting, ts.Sampler(on_invalid="raise")], [[], [spelling([1, 2])]]
+    with pytest.raises(ts.InvalidScoresError, match="prompt 1 failed after 2 tokens"):
+        batch(lm, [PROMPT] * 2, samplers, 5, logits_processors=own)
+    assert lengths == [len(PROMPT) + n for n in range(5)]
+
+
+@pytest.mark.parametrize("place", ["stage", "processor"])
+def test_a_hook_s_own_error_fails_only_its_prompt_and_keeps_its_type(lm, place):
+    def fail(tokens, scores):
+        if tokens.size == len(PROMPT) + 2:
+            raise KeyError("mine")
+        return scores
+
+    sampler = ts.Sampler(seed=1)
+    failing = ts.Sampler(stages=[fail], seed=1) if place == "stage" else sampler
+    own = [[fail] if place == "processor" else [], []]
+    with pytest.raises(KeyError, match="mine") as caught:
+        batch(lm, [PROMPT] * 2, [failing, sampler], logits_processors=own)
+    wanted = expected(lm[0], sampler)
+    assert (caught.value.rows, caught.value.result.token_ids) == ((0,), [wanted[:2], wanted])
+
+
+@pytest.mark.filterwarnings("error")
+def test_on_a_gpu_nothing_is_drawn_past_the_end(lm):
+    with metal_device():
+        own = [[spelling([1, EOS])], [spelling(range(9))]]
+        got = batch(lm, PROMPTS[:2], ts.Sampler(seed=1), 9, logits_processors=own)
+    assert got == [[1], list(range(9))]
+
+
+def test_log_probabilities_of_a_bfloat16_model(lm):
+    model, options = tiny_llama(), {"max_tokens": 1, "return_logprobs": True}
+    model.set_dtype(mx.bfloat16)
+    result = batch_generate(model, lm[1], [[7]], ts.Sampler(temperature=0), **options)
+    scores = model(mx.array([[7]]))[0, -1]
+    assert result.logprobs == [[(scores - mx.logsumexp(scores)).max().item()]]
+
+
 def test_per_row_settings_and_seeds_go_to_their_prompts(lm):
     rows = {"temperature": [0, 1.5], "top_k": [None, 3], "vocab_size": [257, 99], "seed": [5, 6]}
     alone = [ts.Sampler(**{name: row[i] for name, row in rows.items()}) for i in range(2)]
@@ -138,9 +179,9 @@ def test_per_row_settings_and_seeds_go_to_their_prompts(lm):
 
 
 def test_each_prompt_may_have_a_sampler_of_its_own_and_a_step_is_one_call(lm, monkeypatch):
-    widths, step = [], ts.step
+    widths, draw = [], ts.draw_batch
     monkeypatch.setattr(
-        ts, "step", lambda rows, scores: widths.append(len(rows)) or step(rows, scores)
+        ts, "draw_batch", lambda rows, *a, **k: widths.append(len(rows)) or draw(rows, *a, **k)
     )
     samplers = [ts.Sampler(stages=chain, seed=seed) for seed, chain in enumerate(CHAINS.values())]
     assert batch(lm, [PROMPT] * 5, samplers) == [expected(lm[0], each) for each in samplers]

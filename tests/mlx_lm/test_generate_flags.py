@@ -135,8 +135,9 @@ def test_a_system_message_and_a_prompt_from_standard_input(generate, text, monke
     for argument, piped in ([], "a\nb\n"), (["-"], "\ufeffa\r\nb\r\n"), (["a\nb"], "unread"):
         monkeypatch.setattr(sys, "stdin", io.StringIO(piped))
         assert generate(*argument, "--seed=3", "--system=Be brief.")[:2] == (0, wanted)
-    monkeypatch.setattr(sys, "stdin", io.StringIO())
-    assert_one_line(generate(), "give a prompt")
+    for argument, piped in ([], ""), (["-"], ""), (["-"], "\ufeff\r\n"), (["-"], None):
+        monkeypatch.setattr(sys, "stdin", None if piped is None else io.StringIO(piped))
+        assert_one_line(generate(*argument), "give a prompt")
 
 
 def test_what_a_model_lacks_is_named(generate, tmp_path):

@@ -4,12 +4,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.server.models import AB, A, B, C
 from tests.server.recording import TEXT
 from tests.support.tiny_models import EOS
+from tokensampler.controls.spelling import spelling_of
 from tokensampler.server import logprobs
 
 ABC = {"model": "@abc", "max_tokens": 8, "temperature": 1, "seed": 3}
@@ -119,16 +120,18 @@ def test_the_tokens_that_end_a_text_have_entries_with_no_text(client, stream):
     ],
 )
 def test_any_scores_give_finite_numbers(lm, scores, token, logprob, top):
-    entry = logprobs.of_scores(lm[1], token, mx.array([scores]), 20, 257)
+    entry = logprobs.of_scores(spelling_of(lm[1]), token, mx.array([scores]), 20, 257)
     assert entry.logprob == pytest.approx(logprob)
     assert [other.id for other in entry.alternatives] == top
     assert all(math.isfinite(other.logprob) for other in entry.alternatives)
 
 
 def test_the_bytes_of_sentencepiece_tokens():
-    core = Tokenizer(models.BPE({"<0xE2>": 0, "\u2581the": 1, "\xe9": 2, "\u2581": 3}, []))
+    pieces = "<0xE2>", "\u2581the", "\xe9", "\u2581", "a", "b"
+    core = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    core.normalizer = normalizers.Replace(" ", "\u2581")
     steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()
     core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     tokenizer = TokenizerWrapper(PreTrainedTokenizerFast(tokenizer_object=core))
-    spellings = [logprobs.spelling(tokenizer, token) for token in range(4)]
+    spellings = [spelling_of(tokenizer)[token] for token in range(4)]
     assert spellings == [b"\xe2", b" the", b"\xc3\xa9", b" "]

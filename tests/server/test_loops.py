@@ -13,7 +13,7 @@ from tests.support.tiny_models import CONFIG, VOCAB_SIZE
 from tokensampler.backends.metal import device
 from tokensampler.server import stock
 from tokensampler.server.alone import Alone
-from tokensampler.server.batch import Batch
+from tokensampler.server.batch import Batched
 from tokensampler.server.bodies import CompletionBody
 from tokensampler.server.cache import PromptCache
 from tokensampler.server.jobs import Delta, Job
@@ -27,12 +27,12 @@ RECURRENT = {"model_type": "mamba", "state_size": 4, "conv_kernel": 3, "time_ste
 RECURRENT |= {"use_bias": False, "use_conv_bias": True}
 
 
-def load(folder):
+def load(folder, draft=None):
     parser = argparse.ArgumentParser()
     stock.add_flags(parser)
     own = argparse.Namespace(defaults="mlx-lm", given=[])
     flags = parser.parse_args(["--prefill-step-size=5"], own)
-    return Loaded(stock.make_provider(flags), ModelKey(str(folder), None, None), flags)
+    return Loaded(stock.make_provider(flags), ModelKey(str(folder), None, draft), flags)
 
 
 def choices(model, loop, cache=None, **fields):
@@ -43,7 +43,7 @@ def choices(model, loop, cache=None, **fields):
     if loop is Alone:
         list(Alone(task, model, cache).steps())
     else:
-        batch = Batch(model, cache)
+        batch = Batched(model, cache)
         batch.add(task)
         while not task.is_over:
             batch.step()
@@ -51,7 +51,7 @@ def choices(model, loop, cache=None, **fields):
     return [tuple(entry.id for entry in delta.entries) for delta in deltas]
 
 
-@pytest.mark.parametrize("loop", [Batch, Alone])
+@pytest.mark.parametrize("loop", [Batched, Alone])
 def test_a_gpu_gives_the_same_tokens(folders, loop):
     model, fields = load(folders["random"]), {"top_k": 20, "repetition_penalty": 2}
     on_cpu = choices(model, loop, **fields)
@@ -75,5 +75,5 @@ def test_caches_that_cannot_be_trimmed(folders, tmp_path, family, settings):
     model, cache = load(folder), PromptCache(10, None)
     alone = choices(model, Alone)
     assert len(set(alone)) == 4
-    for loop in Batch, Batch, Alone:  # the last two find the prompts in the cache
+    for loop in Batched, Batched, Alone:  # the last two find the prompts in the cache
         assert choices(model, loop, cache) == alone

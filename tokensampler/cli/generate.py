@@ -102,15 +102,17 @@ def _check_text(name: str, text: str) -> str:
 
 def _prompt_text(given: str | None) -> str:
     """The argument, or else standard input less the line ends that close it."""
-    if given in (None, "-") and sys.stdin is not None and not sys.stdin.isatty():
+    if given is not None and given != "-":
+        return _check_text("the prompt", given)
+    piped = ""
+    if sys.stdin is not None and (given or not sys.stdin.isatty()):
         try:
             piped = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")
         except (OSError, UnicodeDecodeError) as error:
             raise CommandError(f"cannot read the prompt from standard input ({error})") from None
-        given = piped or given
-    if given is None:
+    if not piped:
         raise CommandError("give a prompt, as an argument or on standard input")
-    return _check_text("the prompt", given)
+    return _check_text("the prompt", piped)
 
 
 def _read_schema(path: str) -> str:

@@ -1,6 +1,5 @@
 """mlx-lm's batch_generate, with a seed and a sampler's state for each prompt."""
 
-import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -11,9 +10,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from tokensampler import Hook, InvalidScoresError, Sampler
 from tokensampler.mlx_lm import processors
+from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
 from tokensampler.mlx_lm.generator import Generator
 from tokensampler.mlx_lm.pair import require_sampler
-from tokensampler.mlx_lm.rows import Rows
 from tokensampler.typing import Constraint, Ids
 
 
@@ -40,8 +39,9 @@ def batch_generate(
 ) -> BatchResponse:
     """Generate for many prompts at once. The other arguments and the result are mlx-lm's.
 
-    The result also has `seeds` and `streams`, with which each text can be drawn again, and
-    `finish_reasons`: "stop" if the text ended, and "length" if max_tokens cut it short.
+    The result also has `seeds` and `streams`, with which each text can be drawn again;
+    `finish_reasons`: "stop" if the text ended, and "length" if max_tokens cut it short; and
+    `looped`: for each text, the phases that a `RepetitionLimit` ended.
 
     Args:
         prompts: each a text or a list of token ids.
@@ -75,7 +75,7 @@ def batch_generate(
     own = processors.for_each_prompt(logits_processors, count)
     samplers, row_seeds, streams = _samplers_and_keys(sampler, seeds, stream, by_prompt, count)
     grammars = _grammars(grammar, tokenizer.eos_token_ids, count)
-    rows = Rows(tokenizer.eos_token_ids)
+    bridge, lanes = Bridge(tokenizer.eos_token_ids), []
     for i, each in enumerate(samplers):
         generation = each.start(
             cached[i] + ids[i],
@@ -85,34 +85,35 @@ def batch_generate(
             grammar=grammars[i],
             by_prompt=by_prompt,
         )
-        rows.add(generation, own[i], limits[i], cached[i] + inputs[i])
+        lanes.append(Lane(bridge, generation, own[i], limit=limits[i]))
 
-    generator = Generator(model, rows, tokenizer.eos_token_ids, kwargs)
+    generator = Generator(model, bridge, tokenizer.eos_token_ids, kwargs)
     with generator.running() as stats:
         uids = generator.insert(
             inputs,
             limits,
             caches=prompt_caches,
             all_tokens=cached,
-            logits_processors=[[functools.partial(rows.process, row)] for row in rows.all],
+            logits_processors=[[lane.process_in_batch] for lane in lanes],
         )
-        row_of = dict(zip(uids, rows.all, strict=True))
+        lane_of = dict(zip(uids, lanes, strict=True))
         tokens: dict[int, list[int]] = {uid: [] for uid in uids}
         logprobs: dict[int, list[float]] = {uid: [] for uid in uids}
         caches, reasons = dict.fromkeys(uids), dict.fromkeys(uids)
         while responses := generator.step():
             for response in responses:
-                row = row_of[response.uid]
-                if row.error is not None and len(tokens[response.uid]) == row.drawn:
-                    reasons[response.uid] = "error"
+                uid, lane = response.uid, lane_of[response.uid]
+                lane.draws.pop(len(tokens[uid]), None)
+                if lane.error is not None and len(tokens[uid]) == lane.position:
+                    reasons[uid] = "error"
                     continue
-                reasons[response.uid] = response.finish_reason
+                reasons[uid] = response.finish_reason
                 if return_prompt_caches:
-                    caches[response.uid] = response.prompt_cache  # None until the last
+                    caches[uid] = response.prompt_cache  # None until the last
                 if response.finish_reason != "stop":
-                    tokens[response.uid].append(response.token)
+                    tokens[uid].append(response.token)
                     if return_logprobs:
-                        logprobs[response.uid].append(response.logprobs[response.token].item())
+                        logprobs[uid].append(on_host(response.logprobs, response.token).item())
     if verbose:
         print(f"Prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.1f} a second")
         print(f"Generation: {stats.generation_tokens} tokens, {stats.generation_tps:.1f} a second")
@@ -123,23 +124,29 @@ def batch_generate(
     )
     result.token_ids = list(tokens.values()) if return_token_ids else None
     result.logprobs = list(logprobs.values()) if return_logprobs else None
-    result.seeds = [row.generation.seed for row in rows.all]
-    result.streams = [row.generation.stream for row in rows.all]
+    result.seeds = [lane.generation.seed for lane in lanes]
+    result.streams = [lane.generation.stream for lane in lanes]
+    result.looped = [lane.generation.looped for lane in lanes]
     result.finish_reasons = list(reasons.values())
-    _raise_failures(rows, result)
+    _raise_failures(lanes, result)
     return result
 
 
-def _raise_failures(rows: Rows, result: BatchResponse) -> None:
-    failed = {number: row.error for number, row in enumerate(rows.all) if row.error is not None}
-    if failed:
+def _raise_failures(lanes: list[Lane], result: BatchResponse) -> None:
+    """The error of a hook or a processor keeps its type, by which its author catches it."""
+    failed = {number: lane.error for number, lane in enumerate(lanes) if lane.error is not None}
+    if not failed:
+        return
+    error = next((e for e in failed.values() if not isinstance(e, InvalidScoresError)), None)
+    if error is None:
         number, cause = next(iter(failed.items()))
         error = InvalidScoresError(
-            f"prompt {number} failed after {rows.all[number].drawn} tokens, and {len(failed)} "
+            f"prompt {number} failed after {lanes[number].position} tokens, and {len(failed)} "
             f"failed in all (this error's .result has every text): {cause}"
         )
-        vars(error).update(rows=tuple(failed), result=result)
-        raise error from cause
+        error.__cause__ = cause
+    vars(error).update(rows=tuple(failed), result=result)
+    raise error
 
 
 def _ids(name: str, ids: object) -> list[int]:

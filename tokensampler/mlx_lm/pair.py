@@ -1,21 +1,25 @@
-"""The logits processor and the sampler that together draw one request's tokens.
+"""The logits processor and the sampler of one request, in a loop that is the user's.
 
-mlx-lm tells a sampler neither position nor history, and gives it log-probabilities that are
-rounded to the model's dtype and over which one NaN has spread. A logits processor gets the history
-and the raw scores. So ours keeps them, and the sampler draws from what it kept.
+Our own loops use a lane rightly, and look at each draw when they write its token. A pair has to
+check how it is called, and can report an error only by raising it from inside the loop.
 """
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
 import mlx.core as mx
 
-from tokensampler import Generation, Hook, Sampler
+from tokensampler import Hook, Sampler, ThinkingBudget
 from tokensampler.mlx_lm import processors
-from tokensampler.mlx_lm.history import ONE_REQUEST, History
+from tokensampler.mlx_lm.bridge import Bridge, Lane, draw_together
 from tokensampler.typing import Constraint, Ids
+
+_ONE_REQUEST = (
+    "a pair from generation_kwargs serves one sequence of one request: call generation_kwargs "
+    "again for each, or use tokensampler.mlx_lm.batch_generate"
+)
 
 
 class GenerationKwargs(TypedDict):
@@ -36,11 +40,13 @@ def generation_kwargs(
     """A fresh `sampler=` and `logits_processors=` for one request to mlx-lm.
 
     Given the same scores, the tokens are the same plain, streamed, with a draft model, with a
-    prompt cache and in a batch. `sampler` itself is left as it is.
+    prompt cache and in a batch. `sampler` itself is left as it is. `kwargs["sampler"].looped`
+    tells afterwards whether a `RepetitionLimit` ended the text.
 
     Args:
         prompt: all of the prompt's token ids. With a draft model, with a prompt cache and before
-            0.32, mlx-lm leaves some out of the history, which penalties and hooks would miss.
+            0.32, mlx-lm leaves some out of the history, which penalties, controls and
+            hooks would miss.
         seed: replaces the sampler's. With neither, the request takes one from `mx.random`, and
             `kwargs["sampler"].seed` then tells it.
         stream: which of the seed's independent samples to draw.
@@ -49,51 +55,41 @@ def generation_kwargs(
             complete text from one that max_tokens cut short.
         logits_processors: run before the sampler's chain, on the whole history.
     """
-    return Pair(
-        sampler,
-        prompt,
-        seed=seed,
-        stream=stream,
-        generated=generated,
-        grammar=grammar,
-        logits_processors=logits_processors,
-    ).kwargs()
+    own = processors.for_request(logits_processors)
+    return Pair(require_sampler(sampler), prompt, seed, stream, generated, grammar, own).kwargs()
 
 
-class Pair:
-    """`process` is the logits processor, and calling the pair is the sampler."""
+class Pair(Lane):
+    """A lane on a bridge of its own. `process` is the processor, and calling it is the sampler."""
 
     def __init__(
         self,
         sampler: Sampler,
-        prompt: Ids | None = None,
-        *,
+        prompt: Ids | None,
         seed: int | None = None,
         stream: int = 0,
         generated: Ids | None = None,
         grammar: Constraint | None = None,
-        logits_processors: Iterable[Hook] | None = None,
+        own_processors: Sequence[Hook] = (),
     ) -> None:
-        self._sampler = require_sampler(sampler)
         self._start = functools.partial(sampler.start, seed=seed, stream=stream, grammar=grammar)
-        self._grammar = grammar
-        # Without the prompt, a grammar cannot yet tell whether the generated ids are thinking.
-        waits = prompt is None and generated is not None
-        self.generation = self._start(
-            prompt, generated=generated, grammar=None if waits else grammar
+        self._grammar, self._has_prompt = grammar, prompt is not None
+        if prompt is None and generated is not None:
+            grammar = None  # without the prompt, it cannot yet tell whether those ids are thinking
+        generation = self._start(prompt, generated=generated, grammar=grammar)
+        super().__init__(Bridge(), generation, own_processors)
+        self._has_controls = self._grammar is not None or any(
+            hasattr(stage, "matcher") or isinstance(stage, ThinkingBudget)
+            for stage in sampler.stages
         )
-        self._resumed_at = self.generation.position
-        self._has_prompt = prompt is not None
-        self._follows_text = sampler.needs_history or grammar is not None
-        self._processors = processors.for_request(logits_processors)
-        self._history: History | None = None
-        self._scores: mx.array | None = None  # between the processor's call and the sampler's
-        self._drawn: mx.array | None = None
-        self._lazy = False
-        self._written: list[int] = []  # the output, if the text is followed on the CPU
+        self._follows_text = sampler.needs_history or self._has_controls
+        self._on_gpu = self._stays_behind = self._one_at_a_time = False
+        self._token: mx.array | None = None  # the last one drawn, unless a rewind has come since
+        self._starts = 1  # how many calls were at position 0
+        self._end_of_round = -1  # the position of the last draw before a draft loop yields
 
     def __repr__(self) -> str:
-        return f"<one request of {self._sampler!r}>"
+        return f"<one request of {self.generation.sampler!r}>"
 
     @property
     def seed(self) -> int | None:
@@ -105,91 +101,133 @@ class Pair:
         """Whether the grammar's text is complete."""
         return self.generation.finished
 
+    @property
+    def looped(self) -> tuple[str, ...]:
+        """The phases, "thinking" and "answer", that a `RepetitionLimit` has ended."""
+        return self.generation.looped
+
     def kwargs(self) -> GenerationKwargs:
         return {"sampler": self, "logits_processors": processors.EndingInOurs([self.process])}
 
     def process(self, tokens: mx.array, scores: mx.array) -> mx.array:
-        if self._scores is not None:
+        if self._bridge.scores:
             raise ValueError(
-                f"the logits processor was called twice without its sampler: {ONE_REQUEST}"
+                f"the logits processor was called twice without its sampler: {_ONE_REQUEST}"
             )
         if tokens.ndim != 1:
-            raise ValueError(f"tokens must have shape [n], but have {tokens.shape}: {ONE_REQUEST}")
-        if self._history is None:
-            self._history = self._begin(tokens, scores)
-        elif self._history.see(tokens, self._drawn):
-            kept = self._history.position
-            self.generation.rewind(self.generation.position - self._resumed_at - kept)
-            del self._written[kept:]
-        if self._processors:
-            scores = processors.run(self._processors, self._history.whole(), scores)
-        self._scores = scores
-        return scores
+            raise ValueError(f"tokens must have shape [n], but have {tokens.shape}: {_ONE_REQUEST}")
+        if self.position < 0:
+            self._begin(tokens, scores)
+        elif tokens.size != self._first_size + self.position + 1:
+            tokens = self._out_of_turn(tokens)
+        if self._stays_behind and self._follows_text:
+            mx.async_eval(tokens)  # ahead of the scores, so that reading them waits for no scores
+        self._shown = tokens
+        return Lane.process(self, tokens, scores)
 
     def __call__(self, logprobs: mx.array) -> mx.array:
-        if self._history is None and logprobs.shape[:-1] == (1,):
+        if self.position < 0 and logprobs.shape[:-1] == (1,):
             # After a prompt of embeddings alone, mlx-lm skips the processors for the first token.
             self.process(mx.array([], mx.uint32), logprobs)
-        history, scores, self._scores = self._history, self._scores, None
-        if history is None or scores is None:
+        scores = self._bridge.scores.pop(self, None)
+        if scores is None:
             raise ValueError(
                 "the sampler was called without its logits processor: pass both, as "
                 "**generation_kwargs(sampler), and give other processors to generation_kwargs"
             )
-        # A loop may write a token other than ours, as mlx-vlm does to end a model's thinking.
-        if self._written:
-            mx.eval(history.shown, scores)  # one wait for both
-            if (last := memoryview(history.shown)[-1]) != self._written[-1]:
-                self._written[-1] = last
-                self._replace_last(last)
-        elif self._follows_text and history.position:
-            self._replace_last(history.shown[-1:])  # comparing them would wait for the GPU
-        if self._grammar is not None and self.generation.finished:
+        if self._stays_behind:
+            mx.async_eval(scores)  # the GPU has this to do while the last draw is read
+            mx.eval(self._shown if self._follows_text else ())
+            self._raise_failure()
+        if self._follows_text and self.position:
+            self._take_written(scores)
+        if self._has_controls and self.generation.finished:
             # mlx-lm asks past the end, where a ban on repeats could leave nothing to draw.
-            end = self._written[-1] if self._written else self.generation.tokens[-1]
+            end = self.generation.tokens[-1:]
             self.generation.append(end)
-            token = self._drawn = mx.array([end], mx.uint32)
+            self._token = mx.array(end, mx.uint32)
         else:
-            token = self._drawn = self.draw(scores)
-        if self._follows_text and not self._lazy:
-            self._written.append(token.item())
-        return token
+            self._token = self.draw(scores)
+        return self._token
 
     def draw(self, scores: mx.array) -> mx.array:
         """Move `self.generation` on by one token. A subclass can ask it for more than the id."""
-        return self.generation.step(scores)
+        if not self._stays_behind:  # then a step waits for nothing more, and is the cheapest call
+            return self.generation.step(scores)
+        token = draw_together({self: scores})
+        if self.position == self._end_of_round or self._one_at_a_time:
+            self._raise_failure()  # the loop is about to wait for this token, and then writes it
+        return token
 
-    def _begin(self, tokens: mx.array, scores: mx.array) -> History:
-        generation = self.generation
-        self._lazy = self._grammar is None and stays_lazy(generation, scores)
-        generated = generation.tokens
+    def _raise_failure(self) -> None:
+        if self.draws and (error := self.draws.popitem()[1].error):
+            raise error
+
+    def _take_written(self, scores: mx.array) -> None:
+        """A loop may write a token other than ours, as mlx-vlm does to end a model's thinking."""
+        start = self._resumed_at + self.position - 1
+        if self._on_gpu and not self._stays_behind:
+            self.generation.follow(self._shown[-1:], start=start)  # comparing them would wait
+            return
+        mx.eval(self._shown, () if self._on_gpu else scores)  # for the CPU, one wait for both
+        written = memoryview(self._shown)[-1]
+        if self._token is None or written != self._token.item():
+            self.generation.follow([written], start=start)
+
+    def _begin(self, tokens: mx.array, scores: mx.array) -> None:
+        sampler, generated = self.generation.sampler, self.generation.tokens
         if self._has_prompt:
-            before = [*generation.prompt, *generated]
+            before = [*self.generation.prompt, *generated]
             if tokens.size > len(before) or not _end_alike(before, tokens):
                 raise ValueError(
                     f"prompt must be all of the prompt's ids, but its {len(before)} ids "
                     f"{'(with generated) ' if generated else ''}do not end in the {tokens.size} "
                     "that mlx-lm shows: encode the text once, and give both the same ids"
                 )
-            return History(tokens, before)
-        if not _end_alike(generated, tokens):
+        elif not _end_alike(generated, tokens):
             raise ValueError("to resume, give mlx-lm the prompt followed by the generated ids")
-        thinks = getattr(self._grammar, "thinking", None)
-        if tokens.size == 1 and (self._sampler.needs_history or self._processors or thinks):
-            warnings.warn(
-                "mlx-lm shows one token of the prompt, as it does with a draft model and before "
-                "0.32, so penalties and hooks may miss the rest: pass "
-                "generation_kwargs(sampler, prompt=ids)",
-                stacklevel=3,
-            )
-        if self._follows_text:
-            prompt = tokens[: max(tokens.size - len(generated), 0)]
-            self.generation = self._start(prompt, generated=generated or None)
-        return History(tokens, generated)
+        else:
+            thinks = getattr(self._grammar, "thinking", None)
+            if tokens.size == 1 and (sampler.needs_history or self._processors or thinks):
+                warnings.warn(
+                    "mlx-lm shows one token of the prompt, as it does with a draft model and "
+                    "before 0.32, so penalties, controls and hooks may miss the rest: pass "
+                    "generation_kwargs(sampler, prompt=ids)",
+                    stacklevel=3,
+                )
+            if self._follows_text:
+                prompt = tokens[: max(tokens.size - len(generated), 0)]
+                self.generation = self._start(prompt, generated=generated or None)
+        self._first = tokens
+        if tokens.size == 1:  # this may be a draft loop with no draft tokens
+            self._end_of_round = 0
+        self._on_gpu = sampler.backend_for(scores).name not in ("cpu", "reference")
+        # A control needs each token on the host, and raising needs each status.
+        self._stays_behind = self._on_gpu and (self._has_controls or sampler.on_invalid == "raise")
 
-    def _replace_last(self, token: int | mx.array) -> None:
-        self.generation.rewind(1)
-        self.generation.append(token)
+    def _out_of_turn(self, tokens: mx.array) -> mx.array:
+        """The ids so far, from a call that is not at the next position, as a draft model makes."""
+        size = self._first_size
+        # With num_draft_tokens=0, each call shows just the token last drawn. With one draft token
+        # the second call shows one id too: the prompt's, to verify position 0.
+        if self.position == 0 and tokens.size == size == 1 and self._token is not None:
+            self._one_at_a_time = self._first.item() != tokens.item() == self._token.item()
+        if self._one_at_a_time:
+            return mx.concatenate([self._shown, tokens])
+        position = tokens.size - size
+        if not 0 <= position <= self.position or (
+            size > 1 and not mx.array_equal(tokens[:size], self._first)
+        ):
+            raise ValueError(f"these tokens do not continue the earlier ones: {_ONE_REQUEST}")
+        self._starts += position == 0
+        if size <= 1 and self._starts > 2:  # a request drafts position 0 once and verifies it once
+            raise ValueError(
+                f"these tokens start the text a third time: {_ONE_REQUEST}. Or else "
+                "num_draft_tokens=0 hides the position, as it does when the first token repeats "
+                "the prompt's last: leave out draft_model, or draft 1 token or more"
+            )
+        self._end_of_round, self._token = self.position + 1, None
+        return tokens
 
 
 def _end_alike(ids: list[int], shown: mx.array) -> bool:
@@ -202,8 +240,3 @@ def require_sampler(sampler: object) -> Sampler:
     if not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be a tokensampler.Sampler, but is {sampler!r:.60}")
     return sampler
-
-
-def stays_lazy(generation: Generation, scores: mx.array) -> bool:
-    """Whether its tokens stay on the GPU, so that reading one would make the loop wait."""
-    return generation.sampler.backend_for(scores).name not in ("cpu", "reference")

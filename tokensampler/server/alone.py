@@ -9,8 +9,9 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step, maybe_quantize_kv_cache, speculative_generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
+from tokensampler.mlx_lm.bridge import Bridge
 from tokensampler.server.cache import Layers, PromptCache
-from tokensampler.server.choice import Choice
+from tokensampler.server.choice import ChoiceLane
 from tokensampler.server.models import Loaded
 from tokensampler.server.task import Task
 
@@ -21,6 +22,7 @@ class Alone:
     def __init__(self, task: Task, model: Loaded, cache: PromptCache) -> None:
         self._task, self._model, self._cache = task, model, cache
         self._target, self._draft = model.provider.model, model.provider.draft_model
+        self._bridge = Bridge()
         names = "kv_bits", "kv_group_size", "quantized_kv_start"
         self._quantising = {name: getattr(model.flags, name) for name in names}
 
@@ -53,7 +55,7 @@ class Alone:
             layers = target_layers + draft_layers
             if sample < task.n - 1:
                 layers = copy.deepcopy(layers)
-            choice, written = task.start(index, sample), []
+            choice, written = task.start(self._bridge, index, sample), []
             loop = self._loop(choice, layers, rest[-1:], embeddings)
             with contextlib.closing(loop):
                 for token, *_ in loop:
@@ -82,19 +84,15 @@ class Alone:
             self._task.report_progress(part.stop, ids.size)
             yield
 
-    def _loop(self, choice: Choice, layers: Layers, last: mx.array, embeddings: mx.array) -> Any:
+    def _loop(
+        self, choice: ChoiceLane, layers: Layers, last: mx.array, embeddings: mx.array
+    ) -> Any:
         """mlx-lm's generator of tokens, from the prompt's last."""
-        drawn = []
-
-        def process(tokens: mx.array, scores: mx.array) -> mx.array:
-            drawn.append(choice.draw(tokens, scores))
-            return scores
-
         options = self._quantising | {
             "stream": mx.default_stream(mx.default_device()),
             "max_tokens": self._task.limit,
-            "logits_processors": [process],
-            "sampler": lambda logprobs: drawn.pop(),
+            "logits_processors": [choice.process],
+            "sampler": self._bridge,
             "prompt_cache": layers,
         }
         if self._draft is None:

@@ -1,39 +1,39 @@
 """Requests that generate together, in mlx-lm's BatchGenerator."""
 
 import copy
-import functools
 import sys
 from dataclasses import dataclass
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, GenerationBatch, PromptProcessingBatch
 
+from tokensampler.mlx_lm.bridge import Bridge
 from tokensampler.server.cache import Layers, PromptCache
-from tokensampler.server.choice import Choice
+from tokensampler.server.choice import ChoiceLane
 from tokensampler.server.errors import ApiError
 from tokensampler.server.models import Loaded
 from tokensampler.server.task import Task
 
 
 @dataclass(slots=True)
-class _Row:
+class _Member:
     task: Task
     prompt_index: int
-    choice: Choice
+    choice: ChoiceLane
     segment_kinds: list[str]  # of the prompt's segments that are still to be read
 
 
-class Batch:
+class Batched:
     """A prompt is read once, for its first choice. The others join with copies of that cache."""
 
     def __init__(self, model: Loaded, cache: PromptCache) -> None:
         self._model, self._cache = model, cache
-        self._rows: dict[int, _Row] = {}
-        self._shown: list[tuple[Choice, mx.array, mx.array]] = []
+        self._rows: dict[int, _Member] = {}
+        self._bridge = Bridge()
         self._generator = BatchGenerator(
             model.provider.model,
             max_tokens=sys.maxsize,  # each choice decides when it ends
-            sampler=functools.partial(_draw, self._shown),
+            sampler=self._bridge,
             completion_batch_size=model.flags.decode_concurrency,
             prefill_batch_size=model.flags.prompt_concurrency,
             prefill_step_size=model.flags.prefill_step_size,
@@ -56,7 +56,7 @@ class Batch:
                 if start < end:
                     segments.append(prompt.ids[start:end])
                     kinds.append(kind)
-            row = _Row(task, index, task.start(index, 0), kinds)
+            row = _Member(task, index, task.start(self._bridge, index, 0), kinds)
             self._insert(row, segments, layers, prompt.ids[:cached])
         self._cache.make_room(self._generator.prompt_cache_nbytes)
 
@@ -78,11 +78,14 @@ class Batch:
         self._generator.close()
 
     def _insert(
-        self, row: _Row, segments: list[list[int]], layers: Layers | None, cached: list[int]
+        self, row: _Member, segments: list[list[int]], layers: Layers | None, cached: list[int]
     ) -> None:
-        processor = functools.partial(_show, self._shown, row.choice)
+        processors = [row.choice.process_in_batch]
         (uid,) = self._generator.insert_segments(
-            [segments], caches=[layers], all_tokens=[cached], logits_processors=[[processor]]
+            [segments],
+            caches=[layers],
+            all_tokens=[cached],
+            logits_processors=[processors],
         )
         self._rows[uid] = row
 
@@ -90,7 +93,7 @@ class Batch:
         """Start these choices from layers that hold all of the prompt but its last token."""
         ids = task.prompts[index].ids
         for sample in samples:
-            row = _Row(task, index, task.start(index, sample), [])
+            row = _Member(task, index, task.start(self._bridge, index, sample), [])
             self._insert(row, [ids[-1:]], copy.deepcopy(layers), ids[:-1])
 
     def _follow_prompt(self, response: PromptProcessingBatch.Response) -> None:
@@ -117,22 +120,3 @@ class Batch:
             self._generator.remove(uids)
         for uid in uids:
             del self._rows[uid]
-
-
-def _show(
-    shown: list[tuple[Choice, mx.array, mx.array]],
-    choice: Choice,
-    tokens: mx.array,
-    scores: mx.array,
-) -> mx.array:
-    """A row's logits processor. Only a processor sees the raw scores and knows its row."""
-    shown.append((choice, tokens, scores))
-    return scores
-
-
-def _draw(shown: list[tuple[Choice, mx.array, mx.array]], logprobs: mx.array) -> mx.array:
-    """The sampler of all rows, which mlx-lm calls after their processors."""
-    rows = shown.copy()
-    shown.clear()
-    mx.async_eval([scores for _, _, scores in rows])  # a draw on the CPU then waits only once
-    return mx.concatenate([choice.draw(tokens, scores) for choice, tokens, scores in rows])

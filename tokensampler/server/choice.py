@@ -2,11 +2,11 @@
 
 import logging
 
-import mlx.core as mx
-
 import tokensampler as ts
+from tokensampler.controls.spelling import spelling_of
+from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
 from tokensampler.server import logprobs
-from tokensampler.server.errors import ApiError
+from tokensampler.server.errors import ApiError, as_api_error
 from tokensampler.server.jobs import Entry
 from tokensampler.server.sampling import vocab_size
 from tokensampler.server.text import Rules, Text
@@ -14,55 +14,37 @@ from tokensampler.server.text import Rules, Text
 log = logging.getLogger(__name__)
 
 
-class Choice:
-    """mlx-lm draws ahead of what it yields, and with a draft model draws a position again.
+class ChoiceLane(Lane):
+    """mlx-lm draws ahead of what it yields, and a draft model draws tokens that are never written.
 
-    So the last draw at each position is kept until its token is written, and a draw that fails
-    fails the request only then.
+    So a draw that fails fails the request only when its token is written.
     """
 
-    def __init__(self, generation: ts.Generation, rules: Rules, text: Text) -> None:
-        self.text = text
-        self._generation, self._tokenizer = generation, rules.tokenizer
+    def __init__(self, bridge: Bridge, generation: ts.Generation, rules: Rules, text: Text) -> None:
         self._alternatives = rules.body.alternatives
-        self._reports_sampled = rules.body.reports_sampled
-        self._first_length: int | None = None
-        self._drawn: dict[int, tuple[ts.Draw[mx.array], mx.array] | str] = {}
+        sampled = self._alternatives if rules.body.reports_sampled else None
+        super().__init__(bridge, generation, limit=rules.limit, logprobs=sampled)
+        self.text = text
+        if self._alternatives is not None:
+            self._spelling, self._size = spelling_of(rules.tokenizer), vocab_size(rules.tokenizer)
         self._has_warned = False
-
-    def draw(self, tokens: mx.array, scores: mx.array) -> mx.array:
-        """The token [1] for what a logits processor is shown. `tokens` gives only the position."""
-        if self._first_length is None:
-            self._first_length = tokens.size
-        generation, position = self._generation, tokens.size - self._first_length
-        if position < generation.position:
-            generation.rewind(generation.position - position)
-        if position == generation.position:  # or else an earlier draw has failed
-            try:
-                count = self._alternatives if self._reports_sampled else None
-                draw = generation.draw(scores, logprobs=count)
-            except ValueError as error:  # only a grammar raises
-                self._drawn[position] = str(error)
-            else:
-                self._drawn[position] = draw, scores
-                return draw.token
-        return mx.zeros(1, mx.uint32)
 
     def write(self, token: int) -> None:
         """Add the next token that mlx-lm yields to the text."""
         position = self.text.count
-        drawn = self._drawn.pop(position)
-        if isinstance(drawn, str):
-            raise ApiError(400, f"at token {position} of the answer, {drawn}", code="no_token_left")
-        draw, scores = drawn
-        if status := draw.status.item():
+        drawn = self.draws.pop(position)
+        if isinstance(error := drawn.error, ValueError):  # a grammar or a control has no way on
+            raise ApiError(400, f"at token {position} of the answer, {error}", code="no_token_left")
+        if error is not None:
+            log.error("A draw failed", exc_info=error)
+            raise as_api_error(error)
+        if status := int(on_host(drawn.batch.status, drawn.row)):
             self._report(ts.Status(status), position)
         entry: Entry | None = None
-        if self._alternatives is not None and self._reports_sampled:
-            entry = logprobs.of_draw(self._tokenizer, token, draw)
-        elif self._alternatives is not None:
-            size = vocab_size(self._tokenizer)
-            entry = logprobs.of_scores(self._tokenizer, token, scores, self._alternatives, size)
+        if self.logprobs is not None:
+            entry = logprobs.of_draw(self._spelling, token, drawn, self.logprobs)
+        elif (count := self._alternatives) is not None:
+            entry = logprobs.of_scores(self._spelling, token, drawn.scores, count, self._size)
         self.text.add(token, entry)
 
     def _report(self, status: ts.Status, position: int) -> None:

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from tokensampler.server import ranks, stock
 from tokensampler.server.alone import Alone
-from tokensampler.server.batch import Batch
+from tokensampler.server.batch import Batched
 from tokensampler.server.bodies import ChatBody
 from tokensampler.server.cache import PromptCache
 from tokensampler.server.errors import ApiError, as_api_error
@@ -48,7 +48,7 @@ class Scheduler:
         self._model: Loaded | None = None
         self._waiting: dict[int, Job] = {}
         self._tasks: dict[int, Task] = {}
-        self._batch: Batch | None = None
+        self._batch: Batched | None = None
         self._alone: Generator[None, None, None] | None = None
 
     def order(self, order: Order) -> None:
@@ -152,7 +152,7 @@ class Scheduler:
         if has_images or not model.batches:
             self._alone = Alone(task, model, self._cache).steps()
         else:
-            self._batch = Batch(model, self._cache) if self._batch is None else self._batch
+            self._batch = Batched(model, self._cache) if self._batch is None else self._batch
             self._batch.add(task)
         return True
 

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 
 import tokensampler as ts
+from tokensampler.mlx_lm.bridge import Bridge
 from tokensampler.server import stock
 from tokensampler.server.bodies import ChatBody, CompletionBody
-from tokensampler.server.choice import Choice
+from tokensampler.server.choice import ChoiceLane
 from tokensampler.server.constraints import constraint_for
 from tokensampler.server.errors import as_api_error
 from tokensampler.server.jobs import Accepted, Event, Job, Progress, Usage
@@ -49,7 +50,7 @@ class Task:
         self._unfinished = self.n * len(self.prompts)
         send(self.id, Accepted())
 
-    def start(self, prompt_index: int, sample: int) -> Choice:
+    def start(self, bridge: Bridge, prompt_index: int, sample: int) -> ChoiceLane:
         prompt = self.prompts[prompt_index]
         generation = self._sampler.start(
             prompt.ids,
@@ -57,12 +58,12 @@ class Task:
             grammar=self._constraint.grammar if self._constraint else None,
         )
         text = Text(self._rules, prompt, prompt_index * self.n + sample, self._echo(prompt_index))
-        return Choice(generation, self._rules, text)
+        return ChoiceLane(bridge, generation, self._rules, text)
 
     def report_progress(self, done: int, total: int) -> None:
         self._send(self.id, Progress(done, total))
 
-    def write(self, choice: Choice, token: int) -> bool:
+    def write(self, choice: ChoiceLane, token: int) -> bool:
         """Take a token that mlx-lm yields for the choice, and say whether it is the last."""
         choice.write(token)
         self._written_tokens += 1
