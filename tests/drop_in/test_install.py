@@ -140,7 +140,8 @@ def test_a_value_that_only_the_original_takes_goes_to_it(temp):
 
 def test_greedy_requests_share_a_sampler_so_that_a_batch_is_one_call():
     with install():
-        greedy, again = (sample_utils.make_sampler(top_p=0.9, xtc_special_tokens=[1]) for _ in "ab")
+        settings = {"top_p": 0.9, "xtc_special_tokens": [2, [1]]}  # as from mlx-lm 0.31's server
+        greedy, again = (sample_utils.make_sampler(**settings) for _ in range(2))
         assert greedy is again
         assert (greedy.temp, greedy.top_p) == (0, 0.9)
         assert sample_utils.make_sampler(0.7) is not sample_utils.make_sampler(0.7)

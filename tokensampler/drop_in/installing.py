@@ -14,6 +14,8 @@ from tokensampler.caller import warn
 _Maker = Callable[..., object]
 
 _HOMES = ("mlx_lm.sample_utils", "mlx_vlm.sample_utils")
+_MOST_GREEDY = 16
+_greedy: dict[str, object] = {}  # by their arguments, which each shows
 _stand_ins: dict[_Maker, _Maker] = {}  # by the original
 _warned: set[str] = set()
 
@@ -98,17 +100,13 @@ def _our_sampler(arguments: dict[str, Any], home: ModuleType) -> object:
 
     if clamp := getattr(home, "clamp_temperature", None):  # mlx-vlm has a lowest temperature
         arguments["temp"] = clamp(arguments["temp"])
-    if arguments.get("temp") == 0 and arguments.get("seed") is None:
-        return _greedy(**{n: tuple(v) if isinstance(v, list) else v for n, v in arguments.items()})
-    return make_sampler(**arguments)
-
-
-@functools.lru_cache(maxsize=16)
-def _greedy(**arguments: Any) -> object:
-    """Shared, as mlx-lm's greedy sampler is: a batch draws in one call if its rows share one."""
-    from tokensampler.drop_in.sampler import make_sampler
-
-    return make_sampler(**arguments)
+    sampler = make_sampler(**arguments)
+    if sampler.temp != 0 or sampler.seed is not None:
+        return sampler
+    # mlx-lm has one greedy sampler, and its batches draw in one call if their rows share a sampler.
+    if len(_greedy) >= _MOST_GREEDY:
+        _greedy.clear()
+    return _greedy.setdefault(repr(arguments), sampler)
 
 
 class _Finder:
