@@ -21,9 +21,16 @@ def has_controls(sampler: ts.Sampler) -> bool:
 
 def with_batch_axis(sampler: ts.Sampler) -> ts.Sampler:
     """The sampler for a Generation, which gives hooks ids [length] and not transformers' rank."""
-    if not any(map(is_hook, sampler.stages)):
-        return sampler
-    return sampler.replace(stages=[_BatchOfOne(s) if is_hook(s) else s for s in sampler.stages])
+    stages = [_with_batch_axis(stage) for stage in sampler.stages]
+    is_same = all(new is old for new, old in zip(stages, sampler.stages, strict=True))
+    return sampler if is_same else sampler.replace(stages=stages)
+
+
+def _with_batch_axis(stage: object) -> object:
+    if isinstance(stage, ts.Thinking) and stage.sampler:
+        thinker = with_batch_axis(stage.sampler)
+        return stage if thinker is stage.sampler else stage._with_sampler(thinker)
+    return _BatchOfOne(stage) if is_hook(stage) else stage
 
 
 class _BatchOfOne:
