@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
 from tokensampler.arrays import Array, adopted, checked_framework, dtype_name, tokens_like
-from tokensampler.backends.request import Request, key_part, one_key
+from tokensampler.backends.request import Request, key_part, one_key, warn_if_positions_share
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine import controlled
 from tokensampler.engine.chain import Chain
@@ -399,6 +399,8 @@ class Sampler:
         framework = checked_framework(scores)
         request = Request(scores, framework, seed, stream, position, tokens, mask, state)
         outcome = self._run(request, want)
+        if stream is not None and len(scores.shape) > 2:
+            warn_if_positions_share(request)
         draw = make_draw(outcome, scores, logprobs)
         if model_logprob:
             draw.model_logprob = plain_logprob(scores, outcome.token, self.backend)
@@ -480,6 +482,7 @@ class Sampler:
         position: Key | None = None,
         mask: Mask | None = None,
         grammar: Constraint | Sequence[Constraint | None] | None = None,
+        kept: Ids | Sequence[Ids] | None = None,
     ) -> Scored[ArrayT]:
         """What the draws of these tokens reported, or would have. It is differentiable.
 
@@ -492,11 +495,13 @@ class Sampler:
                 a sequence's first. By default it is 0.
             mask: the int32 bitmask [..., ceil(V / 32)] that each draw had.
             grammar: the one that all sequences followed, or one or None for each.
+            kept: for each sequence, the ids that its rollout kept at each token. They take the
+                place of the cuts and masks, so that none of them scores -inf.
         """
         if tokens is None:
             raise TypeError("tokens must be the ids to score, but is None")
         seed = self._seed if seed is None else seed
-        inputs = tokens, prompt, seed, stream, position, mask, grammar
+        inputs = tokens, prompt, seed, stream, position, mask, grammar, kept
         return scoring.score(scoring.Rollouts(self._engines, adopted(scores), *inputs))
 
     def kept_mask(

@@ -1,5 +1,7 @@
 """Seeds, streams and positions."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -123,3 +125,16 @@ def test_a_seeded_sampler_and_probs_leave_the_frameworks_generator_alone(framewo
     framework.seed(1)
     ts.Sampler(seed=0)(scores), ts.Sampler().draw(scores, seed=0), ts.Sampler().probs(scores)
     assert ts.Sampler()(scores).tolist() == expected
+
+
+@pytest.mark.parametrize("stream", [[[0], [1]], 1])
+def test_positions_that_share_their_random_numbers_are_warned_of(framework, stream):
+    sampler, scores = ts.Sampler(seed=7), framework.array(equal(2, 3))
+    with pytest.warns(UserWarning, match=r"3 positions .* position=first \+ np.arange\(3\)"):
+        tokens = sampler.draw(scores, stream=stream, position=5).token
+    assert tokens.tolist()[1] == [token_of(7, 1, 5)] * 3
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for cure in {"position": 5 + np.arange(3)}, {"seed": [[1, 2, 3]]}:
+            sampler.draw(scores, stream=stream, **cure)
+        sampler.draw(scores, stream=1, position=5, last=True)

@@ -145,6 +145,19 @@ def check_spans(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> tup
     return padded[extra:]
 
 
+def warn_if_positions_share(request: Request) -> None:
+    """Of scores [..., T, V] with a stream given, which turns the numbering of the rows off."""
+    length = request.scores.shape[-2]
+    keys: list[Any] = [request.seed, request.stream, request.position]
+    shapes = [key.shape if hasattr(key, "shape") else np.shape(key) for key in keys]
+    if length > 1 and all(tuple(shape[-1:]) != (length,) for shape in shapes):
+        warn(
+            f"the {length} positions of each sequence have one seed, stream and position, so they "
+            "share their random numbers: give each its own with position=first + "
+            f"np.arange({length}), or draw only the last with last=True"
+        )
+
+
 def default_streams(rows: tuple[int, ...], *spans: tuple[int, ...]) -> NDArray[np.uint64]:
     """0, 1, 2, ... in C order along the axes that none of the padded shapes spans."""
     free = [n if all(span[axis] == 1 for span in spans) else 1 for axis, n in enumerate(rows)]

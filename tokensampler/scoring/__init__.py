@@ -20,10 +20,14 @@ def score(rollouts: Rollouts) -> Scored[Any]:
         gradient.refuse_what_has_none(rollouts)
     numbers = np.empty((3, *rollouts.real.shape), np.float32)
     counts = np.empty((2, *rollouts.real.shape), np.int64)
-    for t, outcome in rollouts.walk(Want(mass=True, spread=True)):
+    is_fixed = rollouts.kept is not None
+    for t, outcome in rollouts.walk(Want(mass=True, spread=True, surprise=is_fixed)):
         surprise = rollouts.plain(t, Want(surprise=True)).surprise
-        with np.errstate(divide="ignore"):
-            numbers[0, :, t] = np.log(outcome.weight / outcome.mass)
+        if is_fixed:  # a kept token may have become too unlikely to have a weight
+            numbers[0, :, t] = outcome.surprise * -np.log(2)
+        else:
+            with np.errstate(divide="ignore"):
+                numbers[0, :, t] = np.log(outcome.weight / outcome.mass)
         numbers[1:, :, t] = surprise * -np.log(2), outcome.entropy * np.log(2)
         counts[:, :, t] = outcome.kept, outcome.token
     numbers[:, ~rollouts.real], counts[:, ~rollouts.real] = 0, [[0], [-1]]

@@ -12,6 +12,7 @@ from tokensampler.engine.controlled import Share
 from tokensampler.engine.engine import PLAIN, Engine, new_request
 from tokensampler.engine.track import Track
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
+from tokensampler.scoring.kept import KeptIds, on_host, without_cuts
 from tokensampler.typing import Constraint
 
 _NO_TOKEN = VOCABULARY_LIMIT  # given at padding: no row has it, so no stage learns from it
@@ -34,7 +35,12 @@ class Rollouts:
         position: object,
         mask: object,
         grammar: Constraint | Sequence[Constraint | None] | None,
+        kept: object = None,
     ) -> None:
+        if kept is not None:
+            if mask is not None or grammar is not None:
+                raise ValueError("kept= already holds what mask= and grammar= left: pass it alone")
+            engines = without_cuts(engines)
         self.engines, self.framework = [x.on_host() for x in engines], new_request(scores).framework
         self._plain = self.engines[0].with_parts(chain=PLAIN)
         self.given_scores, self.shape = scores, tuple(scores.shape[:-1])
@@ -57,6 +63,10 @@ class Rollouts:
             words = table("mask", bitmask(mask), self.shape, 1)
             words = np.repeat(words, ids.size // max(len(words), 1), axis=0)
             self._mask = words.reshape(*rows, words.shape[1])
+        self.kept = None
+        if kept is not None:
+            sequences = [on_host(kept)] if len(self.shape) == 1 else on_host(kept)
+            self.kept = KeptIds(sequences, self.real, self.scores.shape[-1])
         self._set_keys(seed, stream, position)
         self._ids_by_place = np.concatenate([before, ids], axis=1)
         self._states: list[list[Array]] = [[None] for _ in engines]
@@ -72,6 +82,8 @@ class Rollouts:
             request = self._request(t)
             request.seed, request.stream, request.position = (part[:, t] for part in self._keys)
             request.mask = None if self._mask is None else self._mask[:, t]
+            if self.kept:
+                request.mask = self.kept.mask_at(t)
             request.generated, real = request.position, self.real[:, t].tolist()
             if chain.hooks and len(self.engines) == 1:  # they see the ids with their padding
                 request.tokens = self._ids_by_place[:, : t - length]
