@@ -130,3 +130,12 @@ def test_a_control_is_started_once_for_each_row(model, encode):
     sampler = ts.Sampler(stages=[Noted()], seed=1)
     texts(through_generate, model, sampler, encode("a", "bc"), by_prompt=True)
     assert prompts == [b"a", b"bc"]
+
+
+def test_details_tell_which_row_ended_in_a_loop(model, encode):
+    limit = ts.RepetitionLimit(3, [EOS])
+    samplers = [ts.Sampler(stages=[limit, ts.AllowedTokens(ids)]) for ids in ([97], range(99))]
+    options = {"seeds": [1, 2], "max_new_tokens": 6, "eos_token_id": EOS, "return_details": True}
+    output, details = hf.generate(model, samplers, encode("x", "y"), **options)
+    assert output[0, 1:5].tolist() == [*b"aaa", EOS]
+    assert [each.looped for each in details] == [("answer",), ()]

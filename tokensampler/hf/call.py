@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, StopStringCriteria
 
+import tokensampler as ts
 from tokensampler.hf.decoding import Decoding, DrawnToken, LoopFacts, real
 from tokensampler.hf.drafts import asks_what_is_forbidden, share_ids, without_stops
 from tokensampler.hf.requests import Requests, Sample
@@ -27,6 +28,7 @@ class Details:
         seed: the one that it was given, or took.
         finished: whether it ends in an end token, and so was not cut short. With a grammar, the
             text is then a whole one of that grammar.
+        looped: the phases that a `RepetitionLimit` ended, as in `Generation.looped`.
         logprobs: with `return_logprobs`, each new token's log-probability in the distribution
             sampled, up to the row's end.
         kept: with `return_kept`, the ids that could be drawn at each of those tokens, for `score`.
@@ -35,6 +37,7 @@ class Details:
     seed: int
     stream: int
     finished: bool
+    looped: tuple[str, ...] = field(default=(), repr=False)
     logprobs: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
     kept: list[NDArray[np.int32]] | None = field(default=None, repr=False, compare=False)
 
@@ -60,7 +63,7 @@ class GenerateCall:
         self.decoding: Decoding | None = None
         self.drafter: PreTrainedModel | None = None
         self._loops = 0
-        self._drawn: dict[int, list[list[DrawnToken]]] = {}  # each row's tokens in each loop
+        self._runs: dict[int, list[tuple[ts.Generation, list[DrawnToken]]]] = {}  # by row and loop
 
     def process(
         self,
@@ -99,8 +102,9 @@ class GenerateCall:
                 shared = samples[0].sampler if alike else None
         decoding = Decoding(loop, samples, shared, requests.reports)
         decoding.end(range(len(rows), len(prompts)))
-        for row, drawn in zip(rows, decoding.drawn, strict=False):
-            self._drawn.setdefault(row, []).append(drawn)
+        for place, row in enumerate(rows):
+            runs = self._runs.setdefault(row, [])
+            runs.append((decoding.generations[place], decoding.drawn[place]))
         self._loops += 1
         return decoding
 

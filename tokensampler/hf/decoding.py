@@ -59,7 +59,8 @@ class Decoding:
         self.loop, self.samples, self.start = loop, samples, loop.prompt.shape[1]
         self.drawn: list[list[DrawnToken]] = [[] for _ in samples]
         self.scores: dict[int, torch.Tensor] = {}
-        self._generations = [each.start(loop.fewest, loop.ends) for each in samples]
+        self.generations = [each.start(loop.fewest, loop.ends) for each in samples]
+        self._drawing = self.generations.copy()
         self._logprobs, self._keeps = 0 if "logprobs" in reports else None, "kept" in reports
         self._ended: set[int] = set()
         self._ends, self._next = frozenset(loop.ends), 0
@@ -99,7 +100,7 @@ class Decoding:
         """The loop ignores these rows' draws from now on, so nothing in them is a fault."""
         for row in set(rows) - self._ended:
             self._ended.add(row)
-            self._generations[row] = _IDLE.start()
+            self._drawing[row] = _IDLE.start()
 
     def _follow(self, ids: torch.Tensor) -> bool:
         """Bring each row to what the loop has written. False if it will throw this step away."""
@@ -132,7 +133,7 @@ class Decoding:
     def _follow_row(self, row: int, written: list[int], position: int) -> None:
         if not self._whole:
             resumed = len(self.samples[row].generated)
-            self._generations[row].follow(written, start=resumed + position)
+            self.generations[row].follow(written, start=resumed + position)
 
     def _draw(
         self, ids: torch.Tensor, scores: torch.Tensor, probs: bool
@@ -143,10 +144,10 @@ class Decoding:
         if self._whole:
             draw = self._whole.draw(ids, scores, position, self._ended, self._logprobs, probs)
         elif probs or self._logprobs is not None:
-            draw = ts.draw_batch(self._generations, scores, logprobs=self._logprobs, probs=probs)
+            draw = ts.draw_batch(self._drawing, scores, logprobs=self._logprobs, probs=probs)
             if draw.errors:
                 raise draw.errors[min(draw.errors)]
-        tokens = draw.token.reshape(-1) if draw else ts.step(self._generations, scores)
+        tokens = draw.token.reshape(-1) if draw else ts.step(self._drawing, scores)
         logprobs, weights = [None] * len(tokens), np.empty(0)
         if draw and draw.logprob is not None:
             logprobs = draw.logprob.reshape(-1).tolist()

@@ -118,12 +118,14 @@ class WatchedCall(GenerateCall):
             length = sequences.shape[1] - self.decoding.start
         details, asked = [], self._requests.reports
         for row, each in enumerate(self.samples):
-            drawn = [token for loop in self._drawn.get(row, ()) for token in loop[:length]]
+            runs = self._runs.get(row, [])
+            drawn = [token for _, tokens in runs for token in tokens[:length]]
+            looped = tuple(phase for generation, _ in runs for phase in generation.looped)
             ends = end_tokens(each.grammar) or self._ends or self._arguments.ends
             finished = bool(drawn) and drawn[-1].id in ends
             logprobs = np.array([x.logprob for x in drawn], "f4") if "logprobs" in asked else None
             kept = [x.kept for x in drawn if x.kept is not None] if "kept" in asked else None
-            details.append(Details(each.seed, each.stream, finished, logprobs, kept))
+            details.append(Details(each.seed, each.stream, finished, looped, logprobs, kept))
         return details
 
     def _as_drafter(self, model: PreTrainedModel) -> PreTrainedModel:
