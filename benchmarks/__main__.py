@@ -21,6 +21,7 @@ SECTIONS = {
     "categorical": "many draws from one row",
     "metal_host": "the Python that builds a lazy Metal call, with the kernels stubbed",
     "rollouts": "scoring written tokens, against transformers",
+    "training": "a step of TRL's GRPOTrainer with the sampler attached, against stock TRL",
     "grammar": "JSON under five schemas: whether it is valid, and the cost of a step",
     "reasoning": "a step with Thinking, RepetitionLimit, 1,000 phrases, and everything on",
     "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("signatures.md")
-MODULES = ("", ".mlx_lm", ".hf", ".grammar", ".testing", ".typing")
+MODULES = ("", ".mlx_lm", ".hf", ".trl", ".grammar", ".testing", ".typing")
 HEAD = """\
 # Signatures
 

@@ -7,7 +7,8 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("adapter", "library", "extra"), [("hf", "torch", "hf"), ("mlx_lm", "mlx_lm", "mlx")]
+    ("adapter", "library", "extra"),
+    [("hf", "torch", "hf"), ("mlx_lm", "mlx_lm", "mlx"), ("trl", "trl", "trl")],
 )
 def test_the_extra_is_named(adapter, library, extra):
     code = f"import sys; sys.modules[{library!r}] = None; import tokensampler.{adapter}"
