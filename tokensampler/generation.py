@@ -13,6 +13,7 @@ from tokensampler.arrays import (
     checked_framework,
     dtype_name,
     find_framework,
+    part_of,
     to_numpy,
     tokens_like,
 )
@@ -360,13 +361,14 @@ class Generation:
             x: own[-1] for x, own in zip(self._engines, self._track.states, strict=False)
         }
         for i in range(len(draft) + 1):
-            row = scores[i : i + 1]
+            row = part_of(scores, np.s_[i : i + 1])
             if draft_scores is None or i == len(draft):
                 token = to_numpy(self.step(row)).item()
             else:
                 request, engine = self._request_for_one(row, None), self._engine
+                proposed = part_of(draft_scores, np.s_[i : i + 1])
                 token, state, draft_states[engine] = drafts.accept_or_redraw(
-                    engine, request, draft[i], draft_scores[i : i + 1], draft_states[engine]
+                    engine, request, draft[i], proposed, draft_states[engine]
                 )
                 self._keep(token, state)
             if i == len(draft) or token != draft[i]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
-from tokensampler.arrays import Array, adopted, checked_framework, dtype_name, tokens_like
+from tokensampler.arrays import Array, adopted, checked_framework, dtype_name, part_of, tokens_like
 from tokensampler.backends.request import Request, key_part, one_key, warn_if_positions_share
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine import controlled
@@ -625,4 +625,4 @@ def _last_position(scores: Array) -> Array:
         )
     if framework.name == "mlx" and dtype_name(scores) == "float64":
         scores = framework.float32_copy(scores)  # a GPU cannot even slice float64
-    return scores[..., -1, :]
+    return part_of(scores, np.s_[..., -1, :])

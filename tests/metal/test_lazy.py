@@ -1,6 +1,7 @@
 """On Metal a call evaluates nothing, and still gives the CPU's tokens."""
 
 import concurrent.futures
+import contextlib
 import io
 import re
 import warnings
@@ -177,6 +178,38 @@ def test_dtypes_and_shapes(dtype, shape):
     found, expected = (x(scores, tokens=mx.array([0])) for x in (ours, right))
     assert (found.shape, found.dtype) == (shape[:-1], mx.uint32)
     assert found.tolist() == expected.tolist()
+
+
+def test_float64_is_never_indexed_on_the_gpu(monkeypatch):
+    """A Mac raises for that. Here MLX's default device is the CPU, so the test has to."""
+    stream, take, streams = mx.stream, mx.array.__getitem__, []
+
+    @contextlib.contextmanager
+    def noted(device):
+        streams.append(device)
+        with stream(device):
+            yield
+        streams.pop()
+
+    def checked(array, index):
+        assert array.dtype != mx.float64 or streams[-1:] == [mx.cpu]
+        return take(array, index)
+
+    def results(scores):
+        chains = [ts.TopK(9), lambda tokens, scores: scores], [ts.Typical(0.5)], [ts.TopK(9)]
+        samplers = [ts.Sampler(stages=stages, seed=1) for stages in chains]
+        whole = ts.Sampler(seed=1).start()
+        return [
+            ts.step([sampler.start() for sampler in samplers], scores(SCORES[0])).tolist(),
+            samplers[0](scores(SCORES), last=True).tolist(),
+            samplers[0].start().verify([3, 4], scores(SCORES[:1])),
+            whole.verify([3, 4], scores(SCORES[0]), draft_scores=scores(SCORES[1, :2])),
+            samplers[0].score(scores(SCORES[0]), [3, 4, 5]).logprob.tolist(),
+        ]
+
+    monkeypatch.setattr(mx, "stream", noted)
+    monkeypatch.setattr(mx.array, "__getitem__", checked)
+    assert results(lambda x: mx.array(x).astype(mx.float64, stream=mx.cpu)) == results(mx.array)
 
 
 def test_strided_scores_and_the_last_position():

@@ -80,6 +80,15 @@ def snapshot(array: Array) -> Array:
     return array.clone() if hasattr(array, "clone") else copy.copy(array)
 
 
+def part_of(scores: Array, index: object) -> Array:
+    """scores[index]. MLX would take it on the GPU, which has no float64."""
+    mx = sys.modules.get("mlx.core")
+    if mx and isinstance(scores, mx.array) and scores.dtype == mx.float64:
+        with mx.stream(mx.cpu):
+            return scores[index]
+    return scores[index]
+
+
 def fresh_seed(like: ArrayT) -> int:
     """A seed from the global generator of this array's framework, as an unseeded call takes."""
     return framework_of(like, "like").fresh_seed()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokensampler import _core
-from tokensampler.arrays import Array, adopted, framework_of
+from tokensampler.arrays import Array, adopted, framework_of, part_of
 from tokensampler.backends.request import Request
 from tokensampler.backends.text import Text
 from tokensampler.engine.engine import Engine, new_request
@@ -25,7 +25,7 @@ def positions_of(name: str, scores: Array, count: int, width: int | None = None)
         raise ValueError(
             f"{name} must have shape [{count}, {width or 'V'}] for this draft, but has {shape}"
         )
-    return new_request(scores[0] if len(shape) == 3 else scores).scores
+    return new_request(part_of(scores, 0) if len(shape) == 3 else scores).scores
 
 
 def matching(

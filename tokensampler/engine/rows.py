@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokensampler import _core
-from tokensampler.arrays import Array, Framework, snapshot, to_numpy
+from tokensampler.arrays import Array, Framework, part_of, snapshot, to_numpy
 from tokensampler.backends import GPUS
 from tokensampler.backends.request import Request
 from tokensampler.backends.text import Text
@@ -118,7 +118,7 @@ class Rows:
     def _on_gpu(self, rows: list[int]) -> bool:
         scores, requests = self._scores, [self._requests[i] for i in rows]
         if len(rows) < len(self._engines):
-            scores = scores[self._framework.from_numpy(np.array(rows), scores)]
+            scores = part_of(scores, self._framework.from_numpy(np.array(rows), scores))
         plans, want = self._plans(rows), _LOGPROB if self._want else None
         if len(rows) == 1:  # its engine keeps the graph, however many other requests there are
             (own,) = requests
@@ -187,7 +187,8 @@ class Rows:
         return outcome
 
     def _alone(self, row: int) -> None:
-        request = dataclasses.replace(self._requests[row], scores=self._scores[row : row + 1])
+        scores = part_of(self._scores, np.s_[row : row + 1])
+        request = dataclasses.replace(self._requests[row], scores=scores)
         engine, want = self._engines[row], self._want
         if want and not want.logprob:  # ranking the tokens later would call the hooks again
             engine = engine.on_host()

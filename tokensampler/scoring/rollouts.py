@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array, Tensor, dtype_name
+from tokensampler.arrays import Array, Tensor, dtype_name, part_of
 from tokensampler.backends.request import Request, bitmask, check_spans, history, key_part, table
 from tokensampler.engine import controlled
 from tokensampler.engine.controlled import Share
@@ -134,7 +134,8 @@ class Rollouts:
 
     def _request(self, t: int) -> Request:
         host = None if self._host is None else self._host[:, t]
-        return Request(self.scores[:, t], self.framework, 0, given=self.tokens_at(t), host=host)
+        scores = part_of(self.scores, np.s_[:, t])
+        return Request(scores, self.framework, 0, given=self.tokens_at(t), host=host)
 
     def _read(self, scores: Array, has_tokens: bool) -> None:
         rank, name = len(scores.shape), self.framework.name
@@ -151,7 +152,7 @@ class Rollouts:
             scores, in_place = self.framework.float32_copy(scores), True
         # Without tokens, the rows of [rows, V] are sequences at one position, as in a draw.
         axes = ((None, None), (None,) if has_tokens else (slice(None), None), ())[rank - 1]
-        self.scores = scores[axes] if axes else scores
+        self.scores = part_of(scores, axes) if axes else scores
         self._host = self.framework.read(scores)[axes] if in_place else None
 
     def _ids(self, tokens: object, grammar: object) -> NDArray[np.int64]:
