@@ -11,7 +11,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper, _infer_tool_parser
 
 import tokensampler as ts
 from tests.grammar.texts import allowed
-from tests.grammar.tools import FAMILIES, QUOTE, TOOLS, Plain, record, tokenizer_for, tool
+from tests.grammar.tools import CALLS, FAMILIES, QUOTE, TOOLS, Plain, record, tokenizer_for, tool
 from tests.support.tiny_models import EOS, tiny_tokenizer
 from tokensampler.grammar import Grammar
 from tokensampler.replies.formats import FORMATS, format_name
@@ -20,14 +20,6 @@ THINK, END_THINK = 257, 258
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
 TEXT = {"type": "string"}
 SAY = [tool("say", record(text=TEXT))]
-CALLS = {
-    "json_tools": '<tool_call>\n{"name": "say", "arguments": {"text": "%s"}}\n</tool_call>',
-    "mistral": '[TOOL_CALLS][{"name": "say", "arguments": {"text": "%s"}}]',
-    "mistral_args": '[TOOL_CALLS]say[ARGS]{"text": "%s"}',
-    "qwen3_coder": "<tool_call>\n<function=say>\n<parameter=text>\n%s\n</parameter>\n</function>\n"
-    "</tool_call>",
-    "gemma4": f"<|tool_call>call:say{{text:{QUOTE}%s{QUOTE}}}<tool_call|>",
-}
 OWN_NOTATIONS = pytest.mark.parametrize("family", ["qwen3_coder", "gemma4"])
 
 
@@ -72,9 +64,7 @@ def random_reply(grammar, tokenizer, form, seed):
 def is_a_known_mistake(family, name, arguments):
     """Those of mlx-lm's parsers that the grammar reference lists."""
     if family == "qwen3_coder":
-        return name in ("pets", "tree") or "null" in map(
-            str.lower, map(str, arguments.values())
-        )
+        return name in ("pets", "tree") or "null" in map(str.lower, map(str, arguments.values()))
     return family == "glm47" and name in ("pets", "tree")
 
 

@@ -21,6 +21,15 @@ FAMILIES = {
     "longcat": ("<longcat_tool_call>", ["<longcat_tool_call>", "</longcat_tool_call>"]),
     "glm47": ("<tool_call> <arg_key>", ["<tool_call>", "</tool_call>"]),
 }
+# A call of say(text=...) in each format.
+CALLS = {
+    "json_tools": '<tool_call>\n{"name": "say", "arguments": {"text": "%s"}}\n</tool_call>',
+    "mistral": '[TOOL_CALLS][{"name": "say", "arguments": {"text": "%s"}}]',
+    "mistral_args": '[TOOL_CALLS]say[ARGS]{"text": "%s"}',
+    "qwen3_coder": "<tool_call>\n<function=say>\n<parameter=text>\n%s\n</parameter>\n</function>\n"
+    "</tool_call>",
+    "gemma4": f"<|tool_call>call:say{{text:{QUOTE}%s{QUOTE}}}<tool_call|>",
+}
 # Tokens that run across the edges of markers and values.
 MERGED = [">\n", ">{", ">x", "></", "</parameter", "null", "12", '"}', "},", " <"]
 

@@ -52,7 +52,7 @@ def with_config(folders, folder, **config):
         ("ResponseGenerator._tokenize", None),
         ("ResponseGenerator._tokenize", lambda self, request: None),
         ("ModelProvider.load", lambda self, path: None),
-        ("ToolCallFormatter", None),
+        ("CompletionRequest", None),
         ("main", lambda: None),
     ],
 )

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.tool_parsers import mistral, qwen3_coder
+from mlx_lm.tool_parsers import mistral, pythonic
 
 from tests.server.models import CALL, THINK, A
 from tests.server.recording import HELLO, TOOLS
@@ -145,10 +145,11 @@ def test_a_format_leaves_the_model_free_to_call_a_tool(client):
     assert calls == []
 
 
-def test_a_call_that_cannot_be_read_is_left_out(client):
+def test_a_call_that_cannot_be_read_is_text(client):
     fields = {"allowed_tokens": [CALL, THINK + 3, ord("1"), EOS], "no_repeat_ngram_size": 1}
     fields |= {"logit_bias": {CALL: 300, ord("1"): 200, THINK + 3: 100}}
-    assert message_of(client, False, **fields, **AGENT) == ("", [], "stop")
+    answer = message_of(client, False, tools=TOOLS, **fields, **AGENT)
+    assert answer == ("<tool_call>1</tool_call>", [], "stop")
 
 
 @pytest.mark.parametrize(
@@ -184,8 +185,8 @@ def test_other_formats_of_calls():
     matcher, call = required(mistral), '{"name": "clock", "arguments": {}}'
     matcher.append([*f"[TOOL_CALLS][{call}, {call}]".encode(), EOS])
     assert matcher.finished
-    with pytest.raises(FieldError, match=r"tool_choice .* as JSON"):
-        required(qwen3_coder)
+    with pytest.raises(FieldError, match=r"tool_choice .* is pythonic, which is none of"):
+        required(pythonic)
 
 
 def test_without_the_grammar_extra_a_request_is_told_of_it(monkeypatch):

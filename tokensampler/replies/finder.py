@@ -1,6 +1,7 @@
 """The tool calls in a text, as it comes. What fails as a call stays text, markers and all."""
 
 import contextlib
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -91,8 +92,10 @@ def _outcome(
     text: str, rules: CallRules, is_last: bool, is_cut: bool
 ) -> tuple[list[ToolCall], int] | None:
     """The calls after a start marker, if any, and how much text they take. None means wait."""
-    if not is_last and rules.end not in text:
-        return None
+    if not is_last and rules.end:  # what follows the last end marker is still being written
+        text = "".join(text.rpartition(rules.end)[:2])
+        if not text:
+            return None
     is_open = False
     try:
         calls, stop = _in_own_format(text, rules, is_last)
@@ -106,9 +109,8 @@ def _outcome(
         is_offered = not rules.strict or all(call.name in rules.schemas for call in calls)
         is_valid = is_offered and all(fits(c.arguments, rules.schemas[c.name]) for c in strict)
         return calls if is_valid else [], stop
-    head, marker, _ = text.partition(rules.start)
-    if marker and not is_open and not _is_in_a_value(head):
-        return [], len(head)  # the first marker was only mentioned, or its call was given up
+    if not is_open and (restart := _restart(text, rules)) is not None:
+        return [], restart
     return ([], len(text)) if is_last else None
 
 
@@ -136,13 +138,20 @@ def _by_parser(text: str, rules: CallRules, is_whole: bool) -> tuple[list[ToolCa
         body = text[:end]
         if rules.parser is None or _is_in_a_value(body):
             continue
-        if rules.start in body and not _is_in_a_value(body.partition(rules.start)[0]):
+        if _restart(body, rules) is not None:
             break
         with contextlib.suppress(Exception):  # each parser has errors of its own
-            calls = as_calls(rules.parser(body))
+            calls = as_calls(json.loads(json.dumps(rules.parser(body), allow_nan=False)))
             if all(call.name in rules.schemas or _is_plausible(call, end < stop) for call in calls):
                 return calls, stop
     return [], 0
+
+
+def _restart(text: str, rules: CallRules) -> int | None:
+    """Where another call starts, if the first marker was a mention or its call was given up."""
+    head, marker, _ = text.partition(rules.start)
+    is_quoted = rules.form is None and re.sub(r"\\.", "", head).count('"') % 2 == 1
+    return len(head) if marker and not is_quoted and not _is_in_a_value(head) else None
 
 
 def _is_in_a_value(text: str) -> bool:

@@ -1,5 +1,6 @@
 """A reply's text, sorted into thought and answer as its tokens come."""
 
+import itertools
 from typing import Literal, TypeAlias
 
 from tokensampler.controls.phases import Phases
@@ -14,30 +15,36 @@ class PartSorter:
     """
 
     def __init__(self, phases: Phases | None, start: str, end: str) -> None:
-        self.thought_tokens = 0  # the markers' among them
+        self.thought_tokens = 0  # without those of the markers
         self._phases, self._markers = phases, {"thinking": start, "answer": end}
-        self._held = ""  # it may turn out to be a marker
-        self._prompt_size = len(phases.ids) if phases else 0
+        self._held: list[str] = []  # the texts of the tokens that may turn out to be a marker
 
     @property
     def part(self) -> Part:
         return "thinking" if self._phases and self._phases.phase == "thinking" else "answer"
 
-    def add(self, token: int, text: str) -> list[tuple[Part, str]]:
+    @property
+    def is_answering(self) -> bool:
+        """Whether the text is in its answer, and not in what may be a marker."""
+        return not self._held and self.part == "answer"
+
+    def add(self, token: int, text: str, is_end: bool = False) -> list[tuple[Part, str]]:
         """Take a token and the text that it adds, and return the text whose part is now known."""
-        if self._phases is None:
-            return [("answer", text)]
         before = self.part
+        if self._phases is None or is_end:
+            return [*self.flush(), (before, text)]
         self._phases.append([token])
-        start, stop = self._phases.thought
-        self.thought_tokens = max(stop - max(start, self._prompt_size), 0)
-        self._held += text
+        self._held.append(text)
         if self.part == before:
             return [] if self._phases.place.held else self.flush()
-        head, marker, rest = self._held.partition(self._markers[self.part])
-        self._held = ""
+        head, marker, rest = "".join(self._held).partition(self._markers[self.part])
+        if before == "thinking":
+            ends = itertools.accumulate(map(len, self._held[:-1]))
+            self.thought_tokens += sum(end <= len(head) for end in ends)
+        self._held = []
         return [(before, head), ("marker", marker), (self.part, rest)]
 
     def flush(self) -> list[tuple[Part, str]]:
-        held, self._held = self._held, ""
-        return [(self.part, held)]
+        held, self._held = self._held, []
+        self.thought_tokens += len(held) if self.part == "thinking" else 0
+        return [(self.part, "".join(held))]

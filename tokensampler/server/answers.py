@@ -34,6 +34,7 @@ class Answer:
                 "completion_tokens": usage.completion,
                 "total_tokens": usage.prompt + usage.completion,
                 "prompt_tokens_details": {"cached_tokens": usage.cached},
+                "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
             }
         return _encode(answer)
 

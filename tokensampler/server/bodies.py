@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from tokensampler.server.errors import ApiError
 from tokensampler.server.fields import Id, SamplingFields, Text, field, flag
@@ -126,6 +126,7 @@ class Body(SamplingFields):
     guided_regex: Text | None = field("a string")
     guided_choice: list[Text] | None = field("a list of strings", fail_fast=True)
     structured_outputs: Json | None = field("an object")
+    max_digits: int | None = field("a whole number from 1 to 15", ge=1, le=15)
 
     _without_draft = False
 
@@ -200,6 +201,8 @@ class ChatBody(Body):
         '"none", "auto", "required" or an object that names a function'
     )
     parallel_tool_calls: bool | None = flag()
+    reasoning_effort: JsonValue = field('"none", or an effort for the chat template')
+    enable_thinking: JsonValue = flag()
 
     def check(self) -> None:
         super().check()
@@ -209,6 +212,22 @@ class ChatBody(Body):
         if _length(given) - sum(_length(url) for _, url in self.images()) > MOST_PROMPT:
             problem = f"and tools must hold at most {MOST_PROMPT:,} characters besides images"
             raise self.error("messages", problem)
+
+    @property
+    def thinks(self) -> bool | None:
+        """Whether the model is to think, if a field says so and chat_template_kwargs does not."""
+        if "enable_thinking" in (self.chat_template_kwargs or {}):
+            return None
+        if isinstance(self.enable_thinking, bool):
+            return self.enable_thinking
+        return self.reasoning_effort != "none" if isinstance(self.reasoning_effort, str) else None
+
+    def functions(self) -> dict[str, Json]:
+        """The functions among the tools, by name."""
+        offered = [tool.get("function") for tool in self.tools or ()]
+        return {
+            f["name"]: f for f in offered if isinstance(f, dict) and isinstance(f.get("name"), str)
+        }
 
     def images(self) -> list[tuple[Json, object]]:
         """Each part of the messages that mlx-lm takes for an image, with its URL."""

@@ -8,8 +8,9 @@ from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
 from tokensampler.server import logprobs
 from tokensampler.server.errors import ApiError, as_api_error
 from tokensampler.server.jobs import Entry
+from tokensampler.server.rules import Rules
 from tokensampler.server.sampling import vocab_size
-from tokensampler.server.text import Rules, Text
+from tokensampler.server.text import ChoiceText
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,9 @@ class ChoiceLane(Lane):
     So a draw that fails fails the request only when its token is written.
     """
 
-    def __init__(self, bridge: Bridge, generation: ts.Generation, rules: Rules, text: Text) -> None:
+    def __init__(
+        self, bridge: Bridge, generation: ts.Generation, rules: Rules, text: ChoiceText
+    ) -> None:
         self._alternatives = rules.body.alternatives
         sampled = self._alternatives if rules.body.reports_sampled else None
         super().__init__(bridge, generation, limit=rules.limit, logprobs=sampled)

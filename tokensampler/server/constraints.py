@@ -1,23 +1,24 @@
 """The grammar that a request's `response_format`, `tool_choice` and their like ask for."""
 
+import functools
 import json
+import logging
 import reprlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from tokensampler.replies.formats import format_name
 from tokensampler.server.bodies import Body, ChatBody, Json
 
 if TYPE_CHECKING:
     from tokensampler.grammar import Grammar
 
 _ANY_OBJECT: Json = {"type": "object"}
-_NO_ARGUMENTS: Json = {"type": "object", "properties": {}, "additionalProperties": False}
-# The spacing of json.dumps. Given free whitespace, a model may never write anything else.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_PROSE = {"title", "description", "default", "examples", "$comment"}
-_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "lark": "lark"}
+_REFUSALS = ModuleNotFoundError, TypeError, ValueError
+
+log = logging.getLogger(__name__)
 
 
 class Format(NamedTuple):
@@ -25,44 +26,83 @@ class Format(NamedTuple):
 
     field: str
     kind: str  # the method of Grammar that takes the source
-    source: Any
+    source: object
 
 
-class Constraint(NamedTuple):
+class Guidance(NamedTuple):
+    """A request's grammar. Its `kind` is the method that made it, or "strict" with free text."""
+
     grammar: "Grammar"
-    allows_calls: bool
+    kind: str
 
 
-def constraint_for(body: Body, tokenizer: TokenizerWrapper) -> Constraint | None:
+def constraint_for(body: Body, tokenizer: TokenizerWrapper) -> Guidance | None:
     wanted = _format(body)
     functions, required = _functions(body) if isinstance(body, ChatBody) else ([], False)
     if required:
-        calls = _calls(body, "tool_choice", functions, tokenizer)
-        return Constraint(
-            _compile(body, Format("tool_choice", "lark", f"start: calls\n{calls}"), tokenizer), True
-        )
+        return _with_tools(body, "tool_choice", functions, tokenizer, required=True)
+    has_tools = bool(functions) and tokenizer.has_tool_calling
     if wanted is None:
-        return None
-    grammar = _compile(body, wanted, tokenizer)
-    if not functions or not tokenizer.has_tool_calling:
-        return Constraint(grammar, False)
+        return _strict(body, functions, tokenizer) if has_tools else None
+    with body.blaming(wanted.field, _REFUSALS):
+        grammar = _grammar(body, tokenizer, wanted.kind, wanted.source)
+    if not has_tools:
+        return Guidance(grammar, wanted.kind)
     if wanted.kind != "json_schema":
         raise body.error(wanted.field, 'cannot be used with tools, unless tool_choice is "none"')
-    schema = json.loads(wanted.source) if isinstance(wanted.source, str) else wanted.source
-    calls = _calls(body, wanted.field, functions, tokenizer)
-    either = f"start: calls | answer\nanswer: {_json(schema)}\n{calls}"
-    return Constraint(_compile(body, Format("tools", "lark", either), tokenizer), True)
+    return _with_tools(body, "tools", functions, tokenizer, answer=wanted.source)
 
 
-def _compile(body: Body, wanted: Format, tokenizer: TokenizerWrapper) -> "Grammar":
-    with body.blaming(wanted.field, (ModuleNotFoundError, TypeError, ValueError)):
-        from tokensampler.grammar import Grammar  # an extra, which other requests do without
+def _with_tools(
+    body: Body, field: str, functions: list[Json], tokenizer: TokenizerWrapper, **options: object
+) -> Guidance:
+    if format_name(tokenizer) == "mistral_args":  # a seed keeps the list that it has always given
+        options["format"] = "mistral"
+    with body.blaming(field, _REFUSALS):
+        return Guidance(_tool_grammar(body, functions, tokenizer, options), "tools")
 
-        thinking = isinstance(body, ChatBody) and tokenizer.has_thinking
-        grammar: Grammar = getattr(Grammar, wanted.kind)(
-            wanted.source, tokenizer, thinking=thinking
-        )
-        return grammar
+
+def _strict(body: Body, functions: list[Json], tokenizer: TokenizerWrapper) -> Guidance | None:
+    """A tool that is not strict was promised nothing, so it may have any arguments."""
+    if not any(function.get("strict") is True for function in functions):
+        return None
+    loose = {"parameters": _ANY_OBJECT}
+    functions = [each if each.get("strict") is True else each | loose for each in functions]
+    try:
+        return Guidance(_tool_grammar(body, functions, tokenizer, {}), "strict")
+    except _REFUSALS as error:
+        log.warning("Strict tools get no grammar, so their calls are checked afterwards: %s", error)
+        return None
+
+
+def _tool_grammar(
+    body: Body, functions: list[Json], tokenizer: TokenizerWrapper, options: Json
+) -> "Grammar":
+    one = isinstance(body, ChatBody) and (
+        body.parallel_tool_calls is False
+        or (isinstance(body.tool_choice, dict) and "function" in body.tool_choice)
+    )
+    tools = [{"type": "function", "function": function} for function in functions]
+    return _grammar(body, tokenizer, "tools", tools, parallel=not one, **options)
+
+
+def _grammar(
+    body: Body, tokenizer: TokenizerWrapper, kind: str, source: object, **options: object
+) -> "Grammar":
+    options["thinking"] = isinstance(body, ChatBody) and tokenizer.has_thinking
+    if kind in ("json_schema", "tools"):
+        options["max_digits"] = body.max_digits
+    return _cached(tokenizer, kind, json.dumps([source, options]))
+
+
+@functools.lru_cache(maxsize=16)
+def _cached(tokenizer: TokenizerWrapper, kind: str, arguments: str) -> "Grammar":
+    """An agent sends the same tools with each of its requests."""
+    from tokensampler.grammar import Grammar  # an extra, which other requests do without
+
+    source, options = json.loads(arguments)
+    grammar: Grammar = getattr(Grammar, kind)(source, tokenizer, **options)
+    return grammar
 
 
 def _format(body: Body) -> Format | None:
@@ -108,8 +148,7 @@ def _response_schema(body: Body) -> object:
 
 def _functions(body: ChatBody) -> tuple[list[Json], bool]:
     """The functions that the model may call, and whether it must call one."""
-    offered = [tool.get("function") for tool in body.tools or ()]
-    functions = [f for f in offered if isinstance(f, dict) and isinstance(f.get("name"), str)]
+    functions = list(body.functions().values())
     choice = body.tool_choice
     if choice in (None, "auto", "none"):
         return [] if choice == "none" else functions, False
@@ -126,67 +165,3 @@ def _functions(body: ChatBody) -> tuple[list[Json], bool]:
     if not functions:
         raise body.error("tool_choice", "asks for a function that tools does not hold")
     return functions, True
-
-
-def _calls(body: Body, field: str, functions: list[Json], tokenizer: TokenizerWrapper) -> str:
-    """Lark rules for `calls`, in the model's format."""
-    one = isinstance(body, ChatBody) and (
-        body.parallel_tool_calls is False
-        or (isinstance(body.tool_choice, dict) and "function" in body.tool_choice)
-    )
-    call = '{"name": "f", "arguments": {"a": 1}}'
-    if _parses(tokenizer, call) and tokenizer.tool_call_end:
-        inside, repeat = "call", "" if one else '("\\n"? block)*'
-    elif _parses(tokenizer, f"[{call}]"):
-        inside, repeat = '"[" call "]"' if one else '"[" call (", " call)* "]"', ""
-    else:
-        raise body.error(field, "with tools needs a model that writes its tool calls as JSON")
-    start = _marker(tokenizer.tool_call_start, tokenizer.tool_call_start_tokens)
-    end = _marker(tokenizer.tool_call_end, tokenizer.tool_call_end_tokens)
-    rules = [
-        f'calls: "\\n"? "\\n"? block {repeat}',
-        f'block: {start} "\\n"? {inside} "\\n"? {end}',
-        "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
-    ]
-    for index, function in enumerate(functions):
-        head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
-        schema = function.get("parameters") or _NO_ARGUMENTS
-        if not isinstance(schema, dict):
-            raise body.error("tools", "must give each function's parameters as a JSON schema")
-        rules.append(f'call_{index}: {json.dumps(head)} {_json(_ANY_OBJECT | schema)} "}}"')
-    return "\n".join(rules)
-
-
-def _parses(tokenizer: TokenizerWrapper, text: str) -> bool:
-    """Whether the model's tool parser reads the text as the call f(a=1)."""
-    try:
-        parsed = tokenizer.tool_parser(text, None)
-    except Exception:  # each parser has errors of its own, and a model may have no parser
-        return False
-    return bool(parsed == {"name": "f", "arguments": {"a": 1}})
-
-
-def _marker(text: str, ids: tuple[int, ...]) -> str:
-    """A text never matches a special token, so a marker of one token is given by its id."""
-    if len(ids) == 1:
-        return f"<[{ids[0]}]>"
-    return json.dumps(text) if text else ""
-
-
-def _json(schema: Json) -> str:
-    return "%json " + json.dumps({**_bare(schema), "x-guidance": _SPACING})
-
-
-def _bare(schema: Any) -> Any:
-    """The schema without its prose, which would count against a grammar's limit of size."""
-    if isinstance(schema, list):
-        return [_bare(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    bare = {}
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            bare[key] = {name: _bare(each) for name, each in value.items()}
-        elif key not in _PROSE:
-            bare[key] = value if key in ("const", "enum") else _bare(value)
-    return bare

@@ -67,6 +67,7 @@ class Usage(NamedTuple):
     prompt: int
     cached: int
     completion: int
+    reasoning: int  # of the completion's
 
 
 Event: TypeAlias = Accepted | Progress | Delta | Usage | ApiError

@@ -8,7 +8,6 @@ import argparse
 import inspect
 import operator
 import types
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import mlx.core as mx
@@ -25,7 +24,6 @@ _SIGNATURES = {
     "CompletionRequest": "request_type prompt messages tools role_mapping",
     "ModelProvider": "cli_args",
     "ModelProvider.load": "self model_path adapter_path draft_model_path",
-    "ToolCallFormatter": "tool_parser tools streaming",
 }
 
 
@@ -111,10 +109,3 @@ def chat_prompt(
     arguments = types.SimpleNamespace(chat_template_kwargs=template_arguments)
     tokenize = server.ResponseGenerator._tokenize
     return Prompt(*tokenize(generator, provider.tokenizer, request, arguments))
-
-
-def tool_call_reader(
-    tokenizer: TokenizerWrapper, tools: list[dict[str, Any]] | None
-) -> Callable[[list[str]], list[dict[str, Any]]]:
-    """A function from the texts of a model's tool calls to the calls in OpenAI's form."""
-    return server.ToolCallFormatter(tokenizer.tool_parser, tools or None, False)  # type: ignore[no-any-return]

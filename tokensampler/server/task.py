@@ -8,14 +8,16 @@ from collections.abc import Callable
 import tokensampler as ts
 from tokensampler.mlx_lm.bridge import Bridge
 from tokensampler.server import stock
-from tokensampler.server.bodies import ChatBody, CompletionBody
+from tokensampler.server.bodies import Body, ChatBody, CompletionBody
 from tokensampler.server.choice import ChoiceLane
 from tokensampler.server.constraints import constraint_for
 from tokensampler.server.errors import as_api_error
 from tokensampler.server.jobs import Accepted, Event, Job, Progress, Usage
 from tokensampler.server.models import Loaded
+from tokensampler.server.rules import Rules, own_markers
 from tokensampler.server.sampling import make_sampler, vocab_size
-from tokensampler.server.text import Rules, Text
+from tokensampler.server.templates import chat_prompt
+from tokensampler.server.text import ChoiceText
 
 
 class Task:
@@ -30,6 +32,9 @@ class Task:
         self.is_over = False  # it has finished or failed, or its client has left
 
         tokenizer = model.tokenizer
+        if isinstance(body, ChatBody) and body.thinks is False and own_markers(tokenizer).start:
+            # Not every template has a switch for thinking.
+            self.body = body = body.with_defaults(Body.read({"thinking_budget": 0}))
         first = []
         if body.tool_choice == "none" and isinstance(body, ChatBody) and tokenizer.has_tool_calling:
             first.append(ts.BannedSequences([tokenizer.tool_call_start_tokens]))
@@ -46,7 +51,7 @@ class Task:
         for ids in (tuple(prompt.ids) for prompt in self.prompts):
             self._first_streams.append(seen[ids] * self.n)
             seen[ids] += 1
-        self.cached_tokens = self._written_tokens = 0
+        self.cached_tokens = self._written_tokens = self._reasoning_tokens = 0
         self._unfinished = self.n * len(self.prompts)
         send(self.id, Accepted())
 
@@ -57,7 +62,9 @@ class Task:
             stream=self._first_streams[prompt_index] + sample,
             grammar=self._constraint.grammar if self._constraint else None,
         )
-        text = Text(self._rules, prompt, prompt_index * self.n + sample, self._echo(prompt_index))
+        text = ChoiceText(
+            self._rules, prompt, prompt_index * self.n + sample, self._echo(prompt_index)
+        )
         return ChoiceLane(bridge, generation, self._rules, text)
 
     def report_progress(self, done: int, total: int) -> None:
@@ -71,9 +78,11 @@ class Task:
         if (is_last or self.body.stream) and (delta := choice.text.take()):
             self._send(self.id, delta)
         self._unfinished -= is_last
+        self._reasoning_tokens += choice.text.reasoning_tokens if is_last else 0
         if not self._unfinished:
             read = sum(len(prompt.ids) for prompt in self.prompts)
-            self._send(self.id, Usage(read, self.cached_tokens, self._written_tokens))
+            usage = Usage(read, self.cached_tokens, self._written_tokens, self._reasoning_tokens)
+            self._send(self.id, usage)
             self.is_over = True
         return is_last
 
@@ -93,9 +102,7 @@ def _chat(body: ChatBody, model: Loaded) -> stock.Prompt:
     with body.blaming("messages", (Exception,)):  # a chat template can raise anything
         # A tokenizer's own error for half a surrogate pair does not name the cause.
         json.dumps([body.messages, body.tools], ensure_ascii=False).encode()
-        prompt = stock.chat_prompt(
-            model.provider, body.messages, body.tools, body.role_mapping, body.chat_template_kwargs
-        )
+        prompt = chat_prompt(body, model.provider)
         _check_ids(prompt.ids, model)
         if prompt.images and model.provider.draft_model is not None:
             raise ValueError("images cannot be used with a draft model")

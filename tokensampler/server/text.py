@@ -1,70 +1,31 @@
-"""One choice's tokens as text, reasoning and tool calls, up to its end token or stop string."""
+"""One choice's tokens as text, reasoning and tool calls, up to its end token or stop string.
 
+The text is sorted into parts, then checked for stop strings, and then searched for calls.
+"""
+
+import collections
+import json
 import logging
+import re
+import uuid
 
-from mlx_lm.generate import StopSequences, TextStateMachine, make_text_state_machine
-from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.generate import TextStateMachine
 
+from tokensampler.replies.calls import ToolCall
+from tokensampler.replies.finder import CallFinder
+from tokensampler.replies.parts import Part, PartSorter
 from tokensampler.server import stock
-from tokensampler.server.bodies import Body, ChatBody, Json
-from tokensampler.server.constraints import Constraint
+from tokensampler.server.bodies import Json
 from tokensampler.server.jobs import Delta, Entry
-from tokensampler.server.sampling import end_tokens
+from tokensampler.server.rules import Rules
 
 log = logging.getLogger(__name__)
 
-
-class Rules:
-    """What the choices of one request share."""
-
-    def __init__(
-        self, body: Body, tokenizer: TokenizerWrapper, constraint: Constraint | None, limit: int
-    ) -> None:
-        self.body, self.tokenizer, self.limit = body, tokenizer, limit
-        self.constrained = constraint is not None
-        self.ends = end_tokens(body, tokenizer)
-        self.silent = {*tokenizer.eos_token_ids, *_skipped(body, tokenizer)}
-        self.stop_ids = StopSequences(
-            [tokenizer.encode(stop, add_special_tokens=False) for stop in body.stops]
-        )
-        self.stop_texts = TextStateMachine({"normal": [(stop, None) for stop in body.stops]})
-        chat = body if isinstance(body, ChatBody) else None
-        self.read_calls = stock.tool_call_reader(tokenizer, chat.tools if chat else None)
-        self.one_call = chat is not None and chat.parallel_tool_calls is False
-        self.no_calls = chat is not None and chat.tool_choice == "none"
-        self.is_chat = chat is not None
-        self.parts = _parts(tokenizer, constraint, self.is_chat)
+_FRAMED: dict[str, Part] = {"reasoning": "thinking", "normal": "answer", "tool": "answer"}
+_STRING_OR_INFINITY = re.compile(r'("(?:[^"\\]|\\.)*")|Infinity')
 
 
-def _skipped(body: Body, tokenizer: TokenizerWrapper) -> list[int]:
-    """The special tokens to leave out of the text. Those that mark its parts are still needed."""
-    if not body.skip_special_tokens:
-        return []
-    markers = [tokenizer.think_start, tokenizer.think_end, *tokenizer.structural_markers]
-    markers += [tokenizer.tool_call_start, tokenizer.tool_call_end]
-    markers += [text for edges in tokenizer.response_transitions.values() for text, _ in edges]
-    needed = " ".join(filter(None, markers))
-    added = tokenizer.added_tokens_decoder.items()
-    return [token for token, each in added if each.special and each.content not in needed]
-
-
-def _parts(
-    tokenizer: TokenizerWrapper, constraint: Constraint | None, is_chat: bool
-) -> TextStateMachine:
-    """Under a grammar, markers count only in the opening. Later they are text, as in a string."""
-    if constraint is None:
-        return make_text_state_machine(tokenizer)
-    edges: dict[str, list[tuple[str, str]]] = {"opening": [], "normal": []}
-    if is_chat and tokenizer.has_thinking:
-        edges["opening"].append((tokenizer.think_start, "reasoning"))
-        edges["reasoning"] = [(tokenizer.think_end, "opening")]
-    if constraint.allows_calls:
-        edges["opening"].append((tokenizer.tool_call_start, "tool"))
-        edges["tool"] = [(tokenizer.tool_call_end, "opening")] if tokenizer.tool_call_end else []
-    return TextStateMachine(edges)
-
-
-class Text:
+class ChoiceText:
     """Takes tokens until `finish_reason` is set."""
 
     def __init__(self, rules: Rules, prompt: stock.Prompt, index: int, echo: str) -> None:
@@ -73,48 +34,63 @@ class Text:
         self._rules, self._index = rules, index
         self._keeps_stop = bool(rules.body.include_stop_str_in_output)
         self._detokenizer = rules.tokenizer.detokenizer
-        if rules.constrained or echo:  # a detokenizer drops a space only at the start of its text
+        if not (rules.is_chat and rules.is_free):  # a detokenizer drops a space only at its start
             for token in rules.tokenizer.encode("a", add_special_tokens=False):
                 self._detokenizer.add_token(token)
             self._detokenizer.finalize()
             self._detokenizer.offset = len(self._detokenizer.text)
+        self._parts = PartSorter(rules.phases(prompt.ids), *rules.thought_markers)
         self._stop_ids = rules.stop_ids.matcher()
-        self._stop_state = rules.stop_texts.make_state()
-        is_opening = rules.constrained and prompt.state != "reasoning"
-        self._state = rules.parts.make_state("opening" if is_opening else prompt.state)
+        self._stop_state = rules.stop_texts.make_state("off")
+        self._unchecked: collections.deque[tuple[Part, str]] = collections.deque()
+        self._is_framed = bool(rules.tokenizer.response_transitions)
+        self._frame = rules.frames and rules.frames.make_state(
+            prompt.state if self._is_framed else "normal"
+        )
+        self._part: Part = "marker"  # the one that the finder is reading
+        self._finder = CallFinder(None)
         self._decoded = self._passed = 0  # characters, before and after the stop strings' check
         self._held: list[Entry] = []  # of tokens that may turn out to be part of a stop string
         self._entries: list[Entry] = []
-        self._text, self._reasoning, self._call_text = [echo], [""], ""
+        self._text, self._reasoning = [echo], [""]
         self._calls: list[Json] = []
         self._call_count = 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parts.thought_tokens
 
     def add(self, token: int, entry: Entry | None) -> None:
         rules = self._rules
         self.count += 1
-        is_last, may_stop = self.count >= rules.limit, self.count > (rules.body.min_tokens or 0)
-        is_end = token in rules.ends
-        spells_stop = self._stop_ids.advance(token) and may_stop
+        is_last, is_end = self.count >= rules.limit, token in rules.ends
+        may_stop = self.count > (rules.body.min_tokens or 0)
+        may_stop &= not (rules.guidance and self._finder.in_call)
+        spells_stop = self._parts.is_answering and self._stop_ids.advance(token) and may_stop
+        is_over = is_last or is_end or spells_stop
 
-        decoded = ""
-        if not (is_end or spells_stop) or self._keeps_stop or rules.constrained:
-            if token not in rules.silent and (self._keeps_stop or not is_end):
-                self._detokenizer.add_token(token)
-            if is_last or is_end or spells_stop:
-                self._detokenizer.finalize()
-            decoded = self._detokenizer.last_segment
+        if token not in rules.silent and (self._keeps_stop or not (is_end or spells_stop)):
+            self._detokenizer.add_token(token)
+        if is_over:
+            self._detokenizer.finalize()
+        decoded = self._detokenizer.last_segment
+        if (is_end or spells_stop) and not self._keeps_stop and (spells_stop or rules.is_free):
+            decoded = decoded.rstrip("\ufffd")  # the first bytes of a character that never came
         log.debug("%s", decoded)
         if entry is not None:
             self._hold(entry, decoded)
         self._decoded += len(decoded)
 
-        text, stopped = self._before_stop(decoded) if may_stop else (decoded, False)
-        if not stopped and (is_end or spells_stop or is_last):
+        pieces = self._parts.add(token, decoded, is_end) + (self._parts.flush() if is_over else [])
+        stopped = any(self._check(part, text, may_stop) for part, text in pieces if text)
+        if is_over and not stopped:
             rest = TextStateMachine.flush(self._stop_state)[1]
-            text += _without_start(rest, rules.body.stops) if spells_stop else rest
-        self._passed += len(text)
-        self._sort(text)
-        if stopped or spells_stop or is_end or (rules.one_call and self._call_count):
+            self._release(len(_without_start(rest, rules.body.stops) if spells_stop else rest))
+        # Where calls have no end marker, a grammar goes on to the end token.
+        has_its_call = (
+            rules.one_call and self._call_count and (rules.is_free or rules.tokenizer.tool_call_end)
+        )
+        if stopped or spells_stop or is_end or has_its_call:
             self._finish("stop", trims=stopped or spells_stop)
         elif is_last:
             self._finish("length", trims=False)
@@ -141,54 +117,70 @@ class Text:
             entry.spelling = b""
         self._held.append(entry)
 
-    def _before_stop(self, decoded: str) -> tuple[str, bool]:
-        """The text that is now known to come before any stop string, and whether one came."""
-        pending = TextStateMachine.flush(self._stop_state)[1] + decoded
-        self._stop_state, segments = TextStateMachine.split(self._stop_state, decoded)
+    def _check(self, part: Part, text: str, may_stop: bool) -> bool:
+        """Release what is now known to come before any stop string, and say whether one came."""
+        self._unchecked.append((part, text))
+        stops = "off" if not may_stop else "answer" if part == "answer" else "thinking"
+        _, pending, current = TextStateMachine.flush(self._stop_state)
+        size = len(pending) + len(text)
+        if stops != current:
+            self._stop_state, text = self._rules.stop_texts.make_state(stops), pending + text
+        self._stop_state, segments = TextStateMachine.split(self._stop_state, text)
         stopped = segments[-1][0] is None
-        if stopped and self._keeps_stop:
-            after = TextStateMachine.flush(self._stop_state)[1]
-            return pending[: len(pending) - len(after)], True
-        return segments[0][1], stopped
+        after = TextStateMachine.flush(self._stop_state)[1]
+        self._release(size - len(after) if stopped and self._keeps_stop else len(segments[0][1]))
+        return stopped
 
-    def _sort(self, text: str) -> None:
-        """Add the text to the part of the answer that it belongs to."""
-        for piece in text if self._rules.constrained else [text]:
-            self._state, segments = TextStateMachine.split(self._state, piece)
-            for state, part in segments:
-                self._file(state, part)
-            if state == "opening" and part.strip():  # a grammar's answer has begun
-                self._text.append(TextStateMachine.flush(self._state)[1])
-                self._state = self._rules.parts.make_state("normal")
+    def _release(self, size: int) -> None:
+        self._passed += size
+        while size:
+            part, text = self._unchecked.popleft()
+            if len(text) > size:
+                self._unchecked.appendleft((part, text[size:]))
+            self._unframe(part, text[:size])
+            size -= min(size, len(text))
 
-    def _file(self, state: str, part: str) -> None:
-        if state == "reasoning":
-            self._reasoning.append(part)
-        elif state == "tool" and not self._rules.no_calls:
-            self._call_text += part
-        elif state in ("normal", "opening", "tool"):
-            self._end_call()
-            self._text.append(part)
-
-    def _end_call(self) -> None:
-        text, self._call_text = self._call_text, ""
-        if not text:
+    def _unframe(self, part: Part, text: str) -> None:
+        """Where a model has messages of its own, their frames say which part a text is in."""
+        if not self._frame or not (self._is_framed or part == "answer"):
+            self._search(part, text)
             return
-        try:
-            calls = self._rules.read_calls([text])
-        except Exception as error:  # each parser has errors of its own
-            log.warning("A tool call cannot be read, and is left out: %r", error)
-            return
-        for call in calls:
-            is_named = isinstance(call["function"].get("name"), str)
-            if is_named and not (self._rules.one_call and self._call_count):
+        self._frame, segments = TextStateMachine.split(self._frame, text)
+        for index, (state, piece) in enumerate(segments):
+            marker = self._rules.tokenizer.tool_call_start if index and state == "tool" else ""
+            self._search(_FRAMED.get(state, "marker"), marker + piece)
+
+    def _search(self, part: Part, text: str) -> None:
+        if part != self._part:
+            self._file(self._finder.finish(is_cut=True))
+            rules = self._rules.answer_calls if part == "answer" else self._rules.thought_calls
+            self._part, self._finder = part, CallFinder(rules)
+        if part != "marker":
+            self._file(self._finder.add(text))
+
+    def _file(self, found: list[str | ToolCall]) -> None:
+        texts = self._reasoning if self._part == "thinking" else self._text
+        for each in found:
+            if isinstance(each, str):
+                texts.append(each)
+            elif self._rules.one_call and self._call_count:
+                texts.append(_as_json({"name": each.name, "arguments": each.arguments}))
+            else:
+                function = {"name": each.name, "arguments": _as_json(each.arguments)}
+                call = {
+                    "function": function,
+                    "type": "function",
+                    "id": each.id or str(uuid.uuid4()),
+                }
                 self._calls.append({**call, "index": self._call_count})
                 self._call_count += 1
 
     def _finish(self, reason: str, trims: bool) -> None:
-        _, rest, state = TextStateMachine.flush(self._state)
-        self._file(state, rest)
-        self._end_call()
+        if self._frame:
+            _, rest, state = TextStateMachine.flush(self._frame)
+            if rest:
+                self._search(_FRAMED.get(state, "marker"), rest)
+        self._file(self._finder.finish(is_cut=reason == "length"))
         for entry in self._held if trims else ():
             own, kept = entry.spelling.decode(errors="replace"), self._passed - entry.offset
             if kept < len(own):
@@ -197,6 +189,12 @@ class Text:
         self._entries += self._held
         made_call = reason == "stop" and self._call_count and self._rules.is_chat
         self.finish_reason = "tool_calls" if made_call else reason
+
+
+def _as_json(value: object) -> str:
+    """JSON has no Infinity, which is how Python holds a number such as 1e999."""
+    text = json.dumps(value, ensure_ascii=False)
+    return _STRING_OR_INFINITY.sub(lambda match: match[1] or "1e999", text)
 
 
 def _without_start(text: str, stops: list[str]) -> str:
