@@ -40,7 +40,7 @@ def test_every_back_end_passes_and_is_timed(capsys):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_the_controlled_loop_ends_its_thought_and_writes_json(monkeypatch):
+def test_the_controlled_loop_ends_its_thought_and_writes_json_with_no_stall(monkeypatch):
     mx, runs = pytest.importorskip("mlx.core"), []
     from tests.emulator.overlap import watched
 
@@ -56,6 +56,7 @@ def test_the_controlled_loop_ends_its_thought_and_writes_json(monkeypatch):
     list(timing.loop_rates(mx, model, ["metal"]))
     _, seeded, _ = runs
     assert re.search(r'</think>\s*{"text": "', seeded[0]) and len(tokenizer) == 5000
+    assert [stalls for _, stalls in runs] == [[]] * 3
 
 
 def test_without_llguidance_it_says_what_it_left_out(capsys, monkeypatch):

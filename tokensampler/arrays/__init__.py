@@ -80,7 +80,7 @@ def snapshot(array: Array) -> Array:
     return array.clone() if hasattr(array, "clone") else copy.copy(array)
 
 
-def part_of(scores: Array, index: object) -> Array:
+def part_of(scores: Array, index: Any) -> Array:
     """scores[index]. MLX would take it on the GPU, which has no float64."""
     mx = sys.modules.get("mlx.core")
     if mx and isinstance(scores, mx.array) and scores.dtype == mx.float64:
