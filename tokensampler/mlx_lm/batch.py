@@ -113,7 +113,7 @@ def batch_generate(
                 if response.finish_reason != "stop":
                     tokens[uid].append(response.token)
                     if return_logprobs:
-                        logprobs[uid].append(on_host(response.logprobs, response.token).item())
+                        logprobs[uid].append(float(on_host(response.logprobs, response.token)))
     if verbose:
         print(f"Prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.1f} a second")
         print(f"Generation: {stats.generation_tokens} tokens, {stats.generation_tps:.1f} a second")

@@ -32,7 +32,7 @@ def for_each_prompt(
     return [for_request(each) for each in given]
 
 
-def run(processors: list[Hook], tokens: mx.array, scores: mx.array) -> mx.array:
+def run(processors: Iterable[Hook], tokens: mx.array, scores: mx.array) -> mx.array:
     for processor in processors:
         try:
             scores = processor(tokens, scores)
