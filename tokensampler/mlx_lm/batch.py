@@ -1,5 +1,6 @@
 """mlx-lm's batch_generate, with a seed and a sampler's state for each prompt."""
 
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from tokensampler import Hook, InvalidScoresError, Sampler
 from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
-from tokensampler.mlx_lm.generator import Generator
+from tokensampler.mlx_lm.generator import running
 from tokensampler.mlx_lm.pair import require_sampler
+from tokensampler.settings import token_ids
 from tokensampler.typing import Constraint, Ids
 
 
@@ -87,47 +89,39 @@ def batch_generate(
         )
         lanes.append(Lane(bridge, generation, own[i], limit=limits[i]))
 
-    generator = Generator(model, bridge, tokenizer.eos_token_ids, kwargs)
-    with generator.running() as stats:
-        uids = generator.insert(
-            inputs,
-            limits,
-            caches=prompt_caches,
-            all_tokens=cached,
-            logits_processors=[[lane.process_in_batch] for lane in lanes],
-        )
-        lane_of = dict(zip(uids, lanes, strict=True))
-        tokens: dict[int, list[int]] = {uid: [] for uid in uids}
-        logprobs: dict[int, list[float]] = {uid: [] for uid in uids}
-        caches, reasons = dict.fromkeys(uids), dict.fromkeys(uids)
-        while responses := generator.step():
-            for response in responses:
-                uid, lane = response.uid, lane_of[response.uid]
-                lane.draws.pop(len(tokens[uid]), None)
-                if lane.error is not None and len(tokens[uid]) == lane.position:
-                    reasons[uid] = "error"
-                    continue
-                reasons[uid] = response.finish_reason
-                if return_prompt_caches:
-                    caches[uid] = response.prompt_cache  # None until the last
-                if response.finish_reason != "stop":
-                    tokens[uid].append(response.token)
-                    if return_logprobs:
-                        logprobs[uid].append(float(on_host(response.logprobs, response.token)))
+    tokens: list[list[int]] = [[] for _ in lanes]
+    logprobs: list[list[float]] = [[] for _ in lanes]
+    caches: list[object] = [None] * count
+    reasons = ["error"] * count
+    rows = {"prompts": inputs, "max_tokens": limits, "caches": prompt_caches, "all_tokens": cached}
+    ours = [[lane.process_in_batch] for lane in lanes]
+    with running(model, bridge, kwargs, logits_processors=ours, **rows) as (steps, stats):
+        for response in itertools.chain.from_iterable(steps):
+            i, lane = response.uid, lanes[response.uid]
+            lane.draws.pop(len(tokens[i]), None)
+            if lane.error is not None and len(tokens[i]) == lane.position:
+                continue
+            if response.finish_reason is not None:
+                reasons[i] = response.finish_reason
+                caches[i] = response.prompt_cache if return_prompt_caches else None
+            if response.finish_reason != "stop":
+                tokens[i].append(response.token)
+                if return_logprobs:
+                    logprobs[i].append(float(on_host(response.logprobs, response.token)))
     if verbose:
         print(f"Prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.1f} a second")
         print(f"Generation: {stats.generation_tokens} tokens, {stats.generation_tps:.1f} a second")
     result = BatchResponse(
-        texts=[tokenizer.decode(row) for row in tokens.values()],
+        texts=[tokenizer.decode(row) for row in tokens],
         stats=stats,
-        caches=list(caches.values()) if return_prompt_caches else None,
+        caches=caches if return_prompt_caches else None,
     )
-    result.token_ids = list(tokens.values()) if return_token_ids else None
-    result.logprobs = list(logprobs.values()) if return_logprobs else None
+    result.token_ids = tokens if return_token_ids else None
+    result.logprobs = logprobs if return_logprobs else None
     result.seeds = [lane.generation.seed for lane in lanes]
     result.streams = [lane.generation.stream for lane in lanes]
     result.looped = [lane.generation.looped for lane in lanes]
-    result.finish_reasons = list(reasons.values())
+    result.finish_reasons = reasons
     _raise_failures(lanes, result)
     return result
 
@@ -149,25 +143,12 @@ def _raise_failures(lanes: list[Lane], result: BatchResponse) -> None:
     raise error
 
 
-def _ids(name: str, ids: object) -> list[int]:
-    given = ids.tolist() if hasattr(ids, "tolist") else ids
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        raise TypeError(f"{name} must be a collection of token ids, but is {given!r:.60}")
-    tokens = list(given)
-    for token in tokens:
-        if isinstance(token, bool) or not isinstance(token, int | np.integer):
-            raise TypeError(f"{name} must hold integer token ids, but holds {token!r:.60}")
-        if token < 0:
-            raise ValueError(f"{name} must hold token ids of 0 or more, but holds {token}")
-    return list(map(int, tokens))
-
-
 def _encode(tokenizer: TokenizerWrapper, prompt: str | Ids) -> list[int]:
     """As mlx_lm.generate encodes it: a text that has the start token does not get a second."""
     if isinstance(prompt, str):
         started = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         prompt = tokenizer.encode(prompt, add_special_tokens=not started)
-    return _ids("each of prompts", prompt)
+    return list(token_ids("each of prompts", prompt))
 
 
 def _check_vocabulary(model: nn.Module, prompts: list[list[int]]) -> None:
@@ -179,12 +160,10 @@ def _check_vocabulary(model: nn.Module, prompts: list[list[int]]) -> None:
 
 
 def _for_each_prompt(name: str, lists: Sequence[Ids | None] | None, count: int) -> list[list[int]]:
-    if lists is None:
-        return [[] for _ in range(count)]
-    checked = [[] if ids is None else _ids(f"each of {name}", ids) for ids in lists]
-    if len(checked) != count:
-        raise ValueError(f"{name} must be for {count} prompts, but is for {len(checked)}")
-    return checked
+    rows = [None] * count if lists is None else list(lists)
+    if len(rows) != count:
+        raise ValueError(f"{name} must be for {count} prompts, but is for {len(rows)}")
+    return [[] if ids is None else list(token_ids(f"each of {name}", ids)) for ids in rows]
 
 
 def _grammars(

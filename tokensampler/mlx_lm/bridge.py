@@ -12,7 +12,6 @@ kept unread until its token is written: by that time it has been computed.
 
 import sys
 from collections.abc import Collection, Sequence
-from types import EllipsisType
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -23,7 +22,7 @@ import tokensampler as ts
 from tokensampler.mlx_lm import processors
 
 
-def on_host(array: mx.array, index: int | EllipsisType = ...) -> NDArray[np.number]:
+def on_host(array: mx.array, index: int) -> NDArray[np.number]:
     """`array[index]`, with no operation of MLX: that would queue behind the step being built."""
     mx.eval(array)
     if array.dtype != mx.bfloat16:

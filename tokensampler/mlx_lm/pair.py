@@ -45,8 +45,7 @@ def generation_kwargs(
 
     Args:
         prompt: all of the prompt's token ids. With a draft model, with a prompt cache and before
-            0.32, mlx-lm leaves some out of the history, which penalties, controls and
-            hooks would miss.
+            0.32, mlx-lm leaves some out of the history, which penalties and controls would miss.
         seed: replaces the sampler's. With neither, the request takes one from `mx.random`, and
             `kwargs["sampler"].seed` then tells it.
         stream: which of the seed's independent samples to draw.

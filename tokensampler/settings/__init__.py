@@ -12,6 +12,7 @@ from tokensampler.settings.config import SAMPLING_SETTINGS, in_our_names
 from tokensampler.settings.dialects import TRANSFORMERS, Dialect
 from tokensampler.settings.reading import SettingError, Settings
 from tokensampler.settings.vocabulary import eos_tokens, vocab_size
+from tokensampler.stages.settings import token_ids
 from tokensampler.typing import Tokenizer
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "end_tokens",
     "eos_tokens",
     "sampler_arguments",
+    "token_ids",
     "vocab_size",
 ]
 
