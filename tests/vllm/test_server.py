@@ -89,7 +89,7 @@ def test_the_ranks_agree_without_a_seed(ask, tmp_path):
 
 
 def test_a_bad_request_gets_status_400_and_the_server_goes_on(ask):
-    with pytest.raises(openai.BadRequestError, match="dry_base must be 1 or more"):
+    with pytest.raises(openai.BadRequestError, match="dry_base must be a finite number, 1 or more"):
         ask({"dry_base": 0.5})
     with pytest.raises(openai.BadRequestError, match=r"temperature=0\.5 would do nothing"):
         ask({}, temperature=0.5)
