@@ -73,6 +73,7 @@ def _train(cuts: dict[str, float], size: int, attached: bool) -> tuple[float, fl
         tokenizer_object=words, eos_token="<end>", pad_token="<end>"
     )
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
     torch.manual_seed(0)
     config = LlamaConfig(vocab_size=size, num_hidden_layers=1, initializer_range=0.5, **sizes)
     watch = Stopwatch()

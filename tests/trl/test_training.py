@@ -66,6 +66,15 @@ def test_the_update_scores_what_the_rollout_sampled(tmp_path, kind):
     torch.testing.assert_close(output.log_probs[:, -5:], expected, atol=1e-4, rtol=0)
 
 
+def test_rollouts_that_end_at_a_token_of_the_users(tmp_path):
+    trainer = make_trainer(tmp_path, generation_kwargs={"eos_token_id": ord(".")})
+    attach(trainer, ts.Sampler(allowed_tokens=[*b"abc."], logit_bias={ord("c"): -torch.inf}))
+    passes = forward_passes(trainer)
+    train_soundly(trainer)
+    assert_scored_under_kept(passes, 3)
+    assert any(ord(".") in ids[:-1] for step in trainer.rollouts.values() for ids in step)
+
+
 def test_with_no_cut_there_is_no_mask(tmp_path):
     trainer = make_trainer(tmp_path, temperature=0.7, max_steps=1)
     attach(trainer)

@@ -86,11 +86,16 @@ def route_rollouts(trainer: Trainer, generate: Generate) -> None:
         if not isinstance(result, tuple) or len(result) != 3:
             raise _moved(f"{_ROLLOUT} does not return ids, log-probabilities and {_KEPT}")
         completions, logprobs, _ = result
-        kept = [sets[: len(ids)] for sets, ids in zip(calls[0], completions, strict=True)]
-        return completions, logprobs, kept
+        return completions, logprobs, list(map(_for_each_token, calls[0], completions))
 
     vars(rollout).update(__wrapped__=stock, is_routed=True)  # so that a second attach replaces it
     setattr(trainer, _ROLLOUT, rollout)
+
+
+def _for_each_token(sets: list[NDArray[np.int64]], ids: list[int]) -> list[NDArray[np.int64]]:
+    """TRL ends a completion at its own end tokens. If `generate` was given others, the completion
+    can go on into the padding, which was certain and so is a set of its own."""
+    return sets[: len(ids)] + [np.array([token], np.int64) for token in ids[len(sets) :]]
 
 
 @contextlib.contextmanager
