@@ -3,7 +3,6 @@
 import contextlib
 import io
 import multiprocessing
-import os
 import resource
 import sys
 import tempfile
@@ -11,8 +10,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer to the Hub
-
+import huggingface_hub.constants
 import numpy as np
 import torch
 from datasets import Dataset
@@ -24,6 +22,9 @@ from benchmarks import report
 from benchmarks.options import Options
 from benchmarks.report import at_most, number
 from tokensampler.trl import attach
+
+# TRL reports each trainer that it makes. The Hub's library may have read the environment by now.
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 CUTS = {"k=512, p=0.9": {"top_k": 512, "top_p": 0.9}, "p=0.9": {"top_p": 0.9}}
 ROWS, LENGTH = 4, 12

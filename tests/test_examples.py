@@ -46,6 +46,7 @@ def test_it_runs(path, code, tmp_path):
         path = tmp_path / f"{path.name}.py"
         path.write_text(code, encoding="utf-8")
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8", "MPLBACKEND": "agg"}
+    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that it makes
     result = subprocess.run(
         [sys.executable, path],
         cwd=tmp_path,

@@ -87,7 +87,8 @@ def through_another_processor(model, sampler, **kwargs):
 
 def texts(run, model, sampler, inputs, **kwargs):
     output = run(model, sampler, **inputs, max_new_tokens=STEPS, eos_token_id=EOS, **kwargs)
-    rows = output[:, inputs["input_ids"].shape[1] :].tolist()
+    rows = output[:, inputs["input_ids"].shape[1] :]
+    rows = rows[:, :STEPS].tolist()  # prompt lookup in transformers 4 can write one too many
     return [row[: row.index(EOS) + 1] if EOS in row else row for row in rows]
 
 

@@ -1,16 +1,17 @@
 """Tiny real trainers in TRL's default precision, over the byte-level tokenizer."""
 
-import os
-
 import pytest
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that it makes
 torch, trl = pytest.importorskip("torch"), pytest.importorskip("trl")
 
 import datasets  # noqa: E402
+import huggingface_hub.constants  # noqa: E402
 import transformers  # noqa: E402
 
 from tests.support.tiny_models import EOS, VOCAB_SIZE, tiny_tokenizer  # noqa: E402
+
+# TRL reports each trainer that it makes. The Hub's library may have read the environment by now.
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 PROMPTS = ["The ferry", "A good soup", "a"]
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
