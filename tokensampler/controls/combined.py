@@ -63,7 +63,7 @@ class Controls:
         self._message = thinking._message if thinking else ()
         markers = thinking._markers if thinking else _markers_of(grammar, self._grammar)
 
-        self._phases = markers and Phases(markers, prompt)
+        self._phases = None if markers is None else Phases(markers, prompt)
         self._prompt_length, self._length = len(prompt), 0
         self._text = bytearray()  # the generated ids, in which loops are searched for
         self._verdict = self._judge(_Verdict(), None)
