@@ -125,9 +125,9 @@ class Controls:
             is_news = self._phases is not None and self._phases.take(token)
             if self._signs_of_loops:
                 text = self._text
-                text += token.to_bytes(WIDTH, "little")
+                text += token.to_bytes(WIDTH, "big")  # `find` looks first at the last byte
                 for end, start, stop in self._signs_of_loops:
-                    is_news = is_news or text.rfind(text[end], start, stop) >= 0
+                    is_news = is_news or text.find(text[end], start, stop) >= 0
             for search, states, _ in self._searches:
                 states.append(search.after(states[-1], token))
             if is_news or self._length >= self._verdict.holds_until:
@@ -183,7 +183,7 @@ class Controls:
                 looped, ending = _with("thinking", looped) if ending.is_loop else looped, None
         if end_tokens:
             # A loop that pads a finished text with end tokens has not been ended here.
-            before = int.from_bytes(self._text[-2 * WIDTH : -WIDTH], "little")
+            before = int.from_bytes(self._text[-2 * WIDTH : -WIDTH], "big")
             if token in end_tokens and before not in end_tokens:
                 looped = _with("answer", looped)
             end_tokens = ()

@@ -56,14 +56,13 @@ class RepetitionLimit(Control):
         A loop with a period of p or more has its last (count - 1) * p ids at that distance before
         them too. So the nearest such distance is either p, or the next period worth trying.
         """
-        end, period, longest = len(text), WIDTH * self.shortest, WIDTH * self.longest
-        while start + self.count * period <= end:
-            repeated = end - (self.count - 1) * period
-            first = repeated - longest
-            found = text.rfind(text[repeated:], first if first > start else start, end - period)
-            if found < 0:
-                return False
-            if repeated - found == period:
-                return True
-            period = -((found - repeated) // WIDTH) * WIDTH  # it may have been found between ids
+        period, longest = WIDTH * self.shortest, WIDTH * self.longest
+        while period <= longest and start + self.count * period <= len(text):
+            length = (self.count - 1) * period
+            # `find` takes linear time on the text reversed, where `rfind` can take quadratic.
+            backward = text[max(len(text) - length - longest, start) :][::-1]
+            distance = backward.find(backward[:length], period)
+            if distance in (-1, period):
+                return distance == period
+            period = -(-distance // WIDTH) * WIDTH  # it may have been found between ids
         return False
