@@ -65,8 +65,7 @@ def main() -> None:
     import torch  # only now, so that --help is quick
 
     import tokensampler as ts
-    from benchmarks import machine, report
-    from tests.support import llama_cpp
+    from benchmarks import llama_cpp, machine, report
 
     if "llama.cpp" in arguments.peers and not llama_cpp.available():
         arguments.peers.remove("llama.cpp")

@@ -11,8 +11,8 @@ import torch
 import tokensampler as ts
 from benchmarks import report
 from benchmarks.options import Options
+from benchmarks.real_rows import SMOLLM
 from benchmarks.report import microseconds, number
-from tests.support.real_rows import SMOLLM
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -7,7 +7,7 @@ import tokensampler as ts
 from benchmarks import report
 from benchmarks.draft_acceptance import PROMPTS, TARGET, share
 from benchmarks.options import Options
-from tests.support.real_rows import SMOLLM
+from benchmarks.real_rows import SMOLLM
 
 SETTINGS = {
     "T=0.7, p=0.9": {"temperature": 0.7, "top_p": 0.9},

@@ -13,8 +13,8 @@ import tokensampler as ts
 from benchmarks import report
 from benchmarks.inputs import SETTINGS, USUAL, Feed, model_rows
 from benchmarks.options import Options
+from benchmarks.real_rows import SMOLLM
 from benchmarks.report import at_most, microseconds
-from tests.support.real_rows import SMOLLM
 from tokensampler import hf
 from tokensampler.grammar import Grammar
 

@@ -5,7 +5,7 @@ import torch
 
 import tokensampler as ts
 from benchmarks.options import Options
-from tests.support.real_rows import SMOLLM, XLMR, real_rows
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
 
 MODELS = {"xlm-roberta-base": XLMR, "SmolLM2-135M": SMOLLM}
 USUAL = "T=0.7, k=50, p=0.9"

@@ -8,9 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import tokensampler as ts
-from benchmarks import max_pass, report
+from benchmarks import llama_cpp, max_pass, report
 from benchmarks.options import Options
-from tests.support import llama_cpp
 
 
 def processor() -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.compiled import compile_and_load
 from benchmarks.timing import Timing
-from tests.support.shared_library import compile_and_load
 
 NATIVE, NUMPY = "max pass, native", "max pass, NumPy"
 

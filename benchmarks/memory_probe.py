@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tokensampler as ts
-from tests.support.real_rows import XLMR, real_rows
+from benchmarks.real_rows import XLMR, real_rows
 
 SETTINGS = [
     {"temperature": 0},

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 import tokensampler as ts
+from benchmarks import llama_cpp
 from benchmarks.numpy_sampler import NumpySampler
-from tests.support import llama_cpp
 
 Stages = Sequence[Any]
 GREEDY = [ts.Temperature(0)]

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 
 from benchmarks import max_pass, report
+from benchmarks.compiled import BUILD
 from benchmarks.contestants import fed, from_numpy, max_passes, our_sampler
 from benchmarks.inputs import SETTINGS, USUAL, Feed, model_rows
 from benchmarks.options import Options
 from benchmarks.report import at_most, microseconds, number, verdict
 from benchmarks.timing import race
-from tests.support.compiled import BUILD
 
 SCALE = 10
 SLACK = 1.25  # for noise: how far above linear still counts as linear

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 import tokensampler as ts
-from benchmarks import contestants, max_pass
+from benchmarks import contestants, llama_cpp, max_pass
 from benchmarks.__main__ import SECTIONS
 from benchmarks.headline import CHART
 from benchmarks.inputs import SETTINGS, Feed
 from benchmarks.numpy_sampler import NumpySampler
 from benchmarks.options import PEERS
 from benchmarks.timing import Timing, race
-from tests.support import llama_cpp
 from tests.support.tools import missing, need
 
 

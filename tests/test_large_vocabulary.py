@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tests.support.real_rows import SMOLLM, XLMR, masked_inputs, real_rows
+from benchmarks.real_rows import SMOLLM, XLMR, masked_inputs, real_rows
 from tokensampler.testing.checks import EDGE, softmax
 from tokensampler.testing.counts import LEVEL, p_value
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
 from tests.conformance import chains, rows
 from tests.conformance.harness import TOKEN_ONLY
-from tests.support.real_rows import SMOLLM, XLMR, real_rows
 from tokensampler.plan import Want
 
 pytestmark = pytest.mark.model

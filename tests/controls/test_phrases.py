@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import tokensampler as ts
+from benchmarks.real_rows import SMOLLM
 from tests.controls.vocabularies import END, allowed, encoded, thinker, with_tokens
-from tests.support.real_rows import SMOLLM
 from tests.support.tiny_models import EOS
 from tokensampler import hf
 from tokensampler.controls.combined import Controls

@@ -5,7 +5,7 @@ import platform
 import subprocess
 from pathlib import Path
 
-from tests.support.compiled import compiled
+from benchmarks.compiled import compiled
 from tests.support.tools import CLANG, need, need_working
 
 HERE = Path(__file__).resolve().parent

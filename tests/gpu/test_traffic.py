@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
 from tests.conformance.subjects import on_gpu
 from tests.emulator import emulated_device
 from tests.gpu import faults
 from tests.gpu.traffic import SETTINGS, flat_rows, traffic
-from tests.support.real_rows import SMOLLM, XLMR, real_rows
 
 CUTS = ["k=50", "T=0.7, k=50, p=0.9", "p=0.95", "T=1.5, p=0.95"]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
 from tests.conformance.harness import Subject, on_host
 from tests.emulator import emulated_device
-from tests.support.real_rows import SMOLLM, XLMR, real_rows
 from tokensampler import Sampler, backends
 
 SETTINGS = {

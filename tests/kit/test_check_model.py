@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.real_rows import XLMR
 from tests.hf.models import tiny_model
-from tests.support.real_rows import XLMR
 from tests.support.tiny_models import save_tiny_llama, tiny_tokenizer
 from tokensampler.testing import models
 from tokensampler.testing.models import check_model

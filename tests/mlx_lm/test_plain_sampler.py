@@ -5,8 +5,8 @@ import mlx_lm
 import pytest
 
 import tokensampler as ts
+from benchmarks.real_rows import SMOLLM
 from tests.mlx_lm.loops import LENGTH, PROMPT, expected, streamed
-from tests.support.real_rows import SMOLLM
 
 
 def test_a_seeded_sampler_counts_its_calls_until_it_is_reset(lm):

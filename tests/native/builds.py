@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.compiled import compiled
+from benchmarks.compiled import compiled
 from tests.support.tools import CLANG, need, need_working
 
 HERE = Path(__file__).resolve().parent

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.real_rows import SMOLLM, XLMR, real_rows
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
 
 
 @pytest.fixture(

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from benchmarks import llama_cpp as lc
 from tests.peers.compare import ROUNDING, assert_same, distance, likely_history, softmax
-from tests.support import llama_cpp as lc
 from tests.support.tools import missing
 
 # A stage that needs probabilities follows a top-k, as it does in llama.cpp's own chain. Over a

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
 from tests.conformance import rows
 from tests.peers.compare import distance, softmax
 from tests.sampler.frameworks import normal
-from tests.support.real_rows import SMOLLM, XLMR, real_rows
 
 LIMIT = 4  # standard deviations; the tests are seeded, so none fails by chance
 each_model = pytest.mark.parametrize("model", [SMOLLM, XLMR], ids=["smollm", "xlmr"])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
+from benchmarks.real_rows import SMOLLM, real_rows
 from tests.conformance.rows import bitmask
-from tests.support.real_rows import SMOLLM, real_rows
 
 STATISTICS = [
     ts.TopK(9),

@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.compiled import BUILD
-from tests.support.shared_library import compile_and_load
+from benchmarks.compiled import BUILD, compile_and_load
 
 PREFIX = Path(os.environ.get("LLAMA_CPP_PREFIX") or BUILD / "llama").resolve()
 _HEADER = PREFIX / "include" / "llama.h"

@@ -1,11 +1,13 @@
 """Compiler output, kept under build/ and made once for each distinct input."""
 
+import ctypes
 import hashlib
+import os
 import subprocess
 import tempfile
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parents[2] / "build"
+BUILD = Path(__file__).resolve().parents[1] / "build"
 
 
 class CompileError(RuntimeError):
@@ -30,3 +32,11 @@ def compiled(folder, command, text="", depends=()):
                 raise CompileError(done.stderr)
             made.replace(target)
     return str(target)
+
+
+def compile_and_load(source, *flags, depends=()):
+    """A C++ file as a library, rebuilt when it, the flags or a file in `depends` has changed."""
+    compiler = os.environ.get("CXX", "c++").split()
+    command = [*compiler, "-std=c++17", "-O3", "-shared", "-fPIC", str(source), *flags]
+    contents = [path.read_bytes() for path in (source, *depends)]
+    return ctypes.CDLL(compiled("libraries", command, depends=contents))

@@ -1,11 +1,11 @@
-"""Rows of scores from real models, made once and kept under build/. The benchmarks use them too."""
+"""Rows of scores from real models, made once and kept under build/. The tests use them too."""
 
 import functools
 import os
 
 import numpy as np
 
-from tests.support.compiled import BUILD
+from benchmarks.compiled import BUILD
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 XLMR = "FacebookAI/xlm-roberta-base"
