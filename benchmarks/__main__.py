@@ -23,6 +23,7 @@ SECTIONS = {
     "rollouts": "scoring written tokens, against transformers",
     "training": "a step of TRL's GRPOTrainer with the sampler attached, against stock TRL",
     "grammar": "JSON under five schemas: whether it is valid, and the cost of a step",
+    "tools": "a grammar for 40 tools, a step of free text, and 50 calls of a small model",
     "reasoning": "a step with Thinking, RepetitionLimit, 1,000 phrases, and everything on",
     "mlx_lm_loop": "a token through mlx-lm's loop, beside its own sampler",
     "drafts": "how many drafted tokens verify accepts, on real models",

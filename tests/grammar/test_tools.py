@@ -191,7 +191,8 @@ def test_no_string_holds_what_would_end_it(family, delimiter, has_tokens):
     tokenizer = tokenizer_for(family, has_tokens)
     listed = [tool("say", record(text={"type": "array", "items": TEXT}))]
     in_a_list = CALLS[family].replace(f"{QUOTE}%s{QUOTE}", f"[{QUOTE}%s{QUOTE}]")
-    for tools, call in (SAY, CALLS[family]), (listed, in_a_list.replace("\n%s\n", '\n["%s"]\n')):
+    long = [tool("say", record(text={**TEXT, "maxLength": 10**9}))]
+    for tools, call in (long, CALLS[family]), (listed, in_a_list.replace("\n%s\n", '\n["%s"]\n')):
         grammar = Grammar.tools(tools, tokenizer, required=True)
         assert takes(grammar, encoded(tokenizer, call, f"a{delimiter[:-1]}b"))
         assert not takes(grammar, encoded(tokenizer, call, f"a{delimiter}b"))
@@ -307,6 +308,10 @@ def test_a_bad_tool_is_refused_with_its_name_and_the_place(family, tools, messag
         (within({"const": f"</parameter>{QUOTE}"}), f"{PLACE}: it allows no value that is free"),
         (within({**TEXT, "pattern": r'</parameter><\|"\|>'}), f"{PLACE}: it allows no value"),
         ([tool("f", record(**{"a>b": TEXT}))], "tool 'f': at #: .* cannot carry the name 'a>b'"),
+        (within({"prefixItems": [{}] * 5000}), "tool 'f': its schema is nested too deeply"),
+        ([tool("f", {"properties": {"a": {"minItems": 2, "maxItems": 1}}})], "a: it allows no"),
+        ([tool("f", {"properties": {"a": {"minLength": 1, "maxLength": 0}}})], "a: it allows no"),
+        ([tool("f", {"properties": {"a": record(b=False)}})], "b: it allows no"),
         ([tool("f g")], "tool 'f g': in this format, a name has only"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

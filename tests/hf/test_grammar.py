@@ -148,3 +148,11 @@ def test_bad_grammars(model, tokenizer, encode):
         run(model, ts.Sampler(), encode("a"), grammar=SCHEMA)
     with pytest.raises(ValueError, match="grammar must have one for each of the 2 prompts"):
         run(model, ts.Sampler(), encode("a", "b"), grammar=[Grammar.regex("a", tokenizer)])
+
+
+def test_a_tool_call(model, tokenizer, encode):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+    grammar = Grammar.tools(tools, tokenizer, required=True, parallel=False, format="mistral_args")
+    (row,), finished = run(model, ts.Sampler(seed=1), encode("a"), 50, grammar=grammar)
+    assert finished == [True]
+    assert grammar.read(row).calls[0].arguments.keys() == {"a", "b"}

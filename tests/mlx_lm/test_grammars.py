@@ -55,6 +55,19 @@ def test_drafts_batches_and_resuming_do_not_change_the_text(lm, draft, person, s
     assert result.token_ids == [expected(lm[0], sampler, length=5), wanted, list(b"only")]
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4"])
+def test_a_tool_call_is_the_same_under_drafts_and_in_a_batch(lm, draft, name):
+    parameters = {**PERSON, "properties": {"age": PERSON["properties"]["age"]}, "required": ["age"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    grammar = Grammar.tools(tools, lm[1], required=True, parallel=False, format=name)
+    sampler, length = ts.Sampler(seed=1), 2 * LONG
+    kwargs = generation_kwargs(sampler, prompt=PROMPT, grammar=grammar)
+    drafted = streamed(lm, PROMPT, length, draft_model=draft, num_draft_tokens=3, **kwargs)
+    jsonschema.validate(grammar.read(drafted).calls[0].arguments, parameters)
+    options = {"grammar": grammar, "seeds": [1], "max_tokens": length, "return_token_ids": True}
+    assert batch_generate(*lm, [PROMPT], sampler, **options).token_ids == [drafted]
+
+
 def test_a_text_that_was_cut_short_is_told_from_a_finished_one(lm):
     grammar, sampler = Grammar.choice(["whole"], lm[1]), ts.Sampler()
     for length, reason in (3, "length"), (6, "stop"):

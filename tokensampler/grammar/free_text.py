@@ -18,8 +18,11 @@ class FreeText:
         self._opener = vocabulary.tables.tokenize_str(marker, parse_special=True)
         self.masks: dict[bytes, NDArray[np.int32]] = {}  # for each tail
         # A token can run past the marker's end, and then its rest must be the start of a call.
-        last = self._marker[-1]
-        crossing = [token for token, text in enumerate(spelling.tokens) if last in text[:-1]]
+        first, last = self._marker[0], self._marker[-1]
+        crossing = [token for token, text in enumerate(spelling.tokens) if last in text]
+        # After an empty tail, no other token changes anything.
+        starting = (token for token, text in enumerate(spelling.tokens) if first in text)
+        self.notable = frozenset([*starting, *vocabulary.end_tokens])
         for tail in (self._marker[:size] for size in range(len(self._marker))):
             fed = ((token, self.after(tail, token)[1]) for token in crossing)
             banned = [token for token, ids in fed if ids and parser.validate_tokens(ids) < len(ids)]
@@ -28,8 +31,6 @@ class FreeText:
     def after(self, tail: bytes, token: int) -> tuple[bytes, list[int]]:
         """The tail after this token and, if it opens a call, the ids to give to the parser."""
         text = tail + self._spelling[token]
-        if self._marker[0] not in text:
-            return b"", []
         _, marker, rest = text.partition(self._marker)
         if marker:
             return b"", self._opener + self._vocabulary.tables.tokenize_bytes(rest)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 
 import llguidance
 
@@ -61,18 +60,15 @@ class Lark:
         pieces = (quoted(piece) if piece else "" for piece in text.split(marker))
         return f" <[{ids[0]}]> ".join(pieces).strip()
 
-    def check(self, body: str, place: str) -> None:
+    def check(self, lexeme: str, place: str) -> None:
         """llguidance finds that a lexeme matches nothing only once a reply has come to it."""
-        if body in self._checked:
+        if lexeme in self._checked:
             return
-        names = re.findall(r"\b[rL]\d+\b", body)
-        rules = "".join(f"\n{name}: {self._bodies[name]}" for name in names)
-        parser = llguidance.LLMatcher(
-            self._tables, f"start: {body}{rules}", log_level=0, limits=_QUICK
-        )
+        definition = f'start: {lexeme} "."\n{lexeme}: {self._bodies[lexeme]}'
+        parser = llguidance.LLMatcher(self._tables, definition, log_level=0, limits=_QUICK)
         parser.compute_bitmask()
         if parser.is_error():
             cause = parser.get_error().partition("\n")[0]
             cause = "it allows no value" if cause.startswith("NoExtension") else cause
             raise ValueError(f"at {place}: {cause:.300}")
-        self._checked.add(body)
+        self._checked.add(lexeme)

@@ -95,10 +95,10 @@ class GrammarMatcher:
         if stand.is_over:
             mask.fill(0)
             _allow(mask, self._vocabulary.end_tokens)
-        elif self._is_in_thought():
-            mask[:] = self._compiled.thought_mask
+        elif self.phases and self.phases.place.part == "thinking":
+            mask[...] = self._compiled.thought_mask
         elif self._free_text and stand.tail is not None:
-            mask[:] = self._free_text.masks[stand.tail]
+            mask[...] = self._free_text.masks[stand.tail]
         elif self.phases and stand.opening is not None:
             # At the first token, the model may also answer without thinking.
             mask[:] = 0 if stand.opening else self._compiled.first_mask
@@ -112,11 +112,12 @@ class GrammarMatcher:
 
     def append(self, ids: Sequence[int]) -> None:
         """Move past these tokens. If one is not allowed, raise ValueError and stay."""
-        for count, token in enumerate(ids):
-            stand = self._take(token) if 0 <= token < self._vocabulary.size else None
+        length = len(self._tokens)
+        for token in ids:
+            stand = self._take(token)
             if stand is None:
                 error = ValueError(self._refusal(token))
-                self.rewind(count)
+                self.rewind(len(self._tokens) - length)
                 raise error
             if self.phases:
                 self._follow(self.phases, token, stand)
@@ -162,7 +163,12 @@ class GrammarMatcher:
 
     def _take(self, token: int) -> _Stand | None:
         """Give the parser its share of the token. The result is None if it is not allowed."""
-        stand, is_end = self._stands[-1], token in self._vocabulary.end_tokens
+        stand, free_text = self._stands[-1], self._free_text
+        if not 0 <= token < self._vocabulary.size:
+            return None
+        if free_text and stand.tail == b"" and token not in free_text.notable:
+            return stand  # as nearly all of a free text
+        is_end = token in self._vocabulary.end_tokens
         if stand.is_over or self._is_in_thought():
             return stand if is_end == stand.is_over else None
         if self.phases and stand.opening is not None:
@@ -174,20 +180,20 @@ class GrammarMatcher:
         if is_end:
             return _Stand(stand.parsed, is_over=True) if self._parser.is_accepting() else None
         ids = [token]
-        if self._free_text and stand.tail is not None:
-            tail, ids = self._free_text.after(stand.tail, token)
+        if free_text and stand.tail is not None:
+            tail, ids = free_text.after(stand.tail, token)
             if not ids:
-                return stand if tail == stand.tail else _Stand(stand.parsed, tail)
+                return _Stand(stand.parsed, tail)
         if not self._parser.consume_tokens(ids):
             return None
         self._parsed += ids
         # Where there is free text, the parser takes any number of calls, so it accepts between two.
-        is_free = self._free_text and self._parser.is_accepting() and not self._parser.is_stopped()
+        is_free = free_text and self._parser.is_accepting() and not self._parser.is_stopped()
         return _Stand(len(self._parsed), b"" if is_free else None)
 
     def _follow(self, phases: Phases, token: int, stand: _Stand) -> None:
         """Once the parser has the answer, nothing in it opens a thought."""
-        phases.append([token])
+        phases.take(token)
         if stand.parsed and phases.place.part != "answer":
             phases.place = phases.place._replace(part="answer", held="")
 

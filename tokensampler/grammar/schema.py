@@ -159,12 +159,12 @@ def _has_end(schema: Any, endless: Mapping[str, object]) -> bool:
 def fault(schema: JsonObject) -> str | None:
     """Why llguidance cannot follow the schema, with the deepest place that fails alike."""
     shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    cause = _refusal(schema)
+    cause = refusal(schema)
     if not cause:
         return None
     place, part = "#", schema
     while True:
-        failing = ((step, _refusal({**shared, **inner}), inner) for step, inner in _parts(part))
+        failing = ((step, refusal({**shared, **inner}), inner) for step, inner in _parts(part))
         # A part that refers to another place of the whole fails alone for that reason only.
         found = next((each for each in failing if _is_alike(each[1], cause)), None)
         if found is None:
@@ -176,7 +176,8 @@ def _is_alike(inner: str, outer: str) -> bool:
     return bool(inner) and inner.partition(":")[0] == outer.partition(":")[0]
 
 
-def _refusal(schema: JsonObject) -> str:
+def refusal(schema: JsonObject) -> str:
+    """llguidance's reason for refusing the schema, or "" if it takes it."""
     try:
         definition = llguidance.LLMatcher.grammar_from_json_schema(compact(schema), SPACING)
     except ValueError as error:

@@ -34,9 +34,11 @@ def parameters_of(tools: object, max_digits: int | None) -> dict[str, JsonObject
             if name in found:
                 raise ValueError("an earlier tool has the same name")
             given = function.get("parameters") or _NO_ARGUMENTS
-            schema = {"type": "object", **schemas.prepared(schemas.loaded(given), max_digits)}
-            if schema["type"] != "object":
-                raise ValueError(f"its parameters must be an object, not {schema['type']!r:.60}")
+            schema = schemas.prepared(schemas.loaded(given), max_digits)
+            kinds = schema.get("type", "object")
+            if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+                raise ValueError(f"its parameters must be an object, not {kinds!r:.60}")
+            schema["type"] = "object"
             text = schemas.compact(schema)
             schemas.check_ends(schema)
             size += len((name + text).encode().decode())  # a lone surrogate raises

@@ -5,6 +5,7 @@ the branches of a oneOf exclude each other.
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
@@ -12,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 import llguidance
 
 from tokensampler.grammar.lark import Lark, quoted
-from tokensampler.grammar.schema import CONSTRAINTS
+from tokensampler.grammar.schema import CONSTRAINTS, refusal
 from tokensampler.grammar.strings import FORMAT_PATTERNS
 from tokensampler.replies.calls import BARE_KEY
 from tokensampler.replies.formats import GEMMA_QUOTE, PARAMETER_END
@@ -25,10 +26,14 @@ Notation: TypeAlias = Literal["xml", "raw", "json", "gemma"]
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 _REFUSED = {"not", "if", "patternProperties", "minProperties", "maxProperties"}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_TYPE_NAMES = {str: "string", int: "integer", bool: "boolean"}
 _CLOSE = f"\n{PARAMETER_END}\n"
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?"  # a longer exponent can overflow
 _UNESCAPED = r'[^"\\\x00-\x1F\x7F]'
+# llguidance sees at once that this leaves nothing out. Of "any letters" it would learn that only by
+# trying every length up to a string's maxLength, in the middle of a reply.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _PATTERN_PIECE = re.compile(
     r"\\.|\[(?:\\.|[^\]])*\]|.", re.DOTALL
 )  # an escape, a class or a letter
@@ -102,8 +107,9 @@ class _Values:
         elif kind == "array":
             text = self._array(schema, inner, place)
         elif bounds := {key: schema[key] for key in _BOUNDS if key in schema}:
+            if cause := refusal({"type": kind, **bounds}):
+                raise ValueError(f"at {place}: {cause:.300}")
             text = self._lark.json({"type": kind, **bounds})
-            self._lark.check(text, place)
         else:
             text = f"/{_INTEGER if kind == 'integer' else _NUMBER}/"
         return f"{text} {quoted(_CLOSE)}" if notation == "raw" else text
@@ -113,7 +119,7 @@ class _Values:
             raise ValueError(f"at {place}: const or enum of all the parameters is not supported")
         given = [schema["const"]] if "const" in schema else schema["enum"]
         others = {key: schema[key] for key in CONSTRAINTS & schema.keys() - {"enum"}}
-        if others.keys() - {"const"} and not _are_plain_strings(given, others):
+        if others.keys() - {"const"} and not _have_its_type(given, others):
             given = [value for value in given if fits(value, others, self._root)]
         texts = []
         for value in filter(self._can_carry, given):
@@ -142,11 +148,13 @@ class _Values:
         letter = "(?s:.)"
         if notation == "json":  # a pattern knows nothing of escapes, so under one there are none
             letter = _UNESCAPED if patterns else rf'({_UNESCAPED}|\\["\\bfnrt]|\\u00[01][0-9a-f])'
+        if schema.get("minLength", 0) > schema.get("maxLength", math.inf):
+            raise ValueError(f"at {place}: it allows no value, as minLength is above maxLength")
         length = f"/{letter}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
-        without = f"~(/(?s:.*)/ {quoted(self._delimiter)} /(?s:.*)/)"
+        without = f"~({_ANY_BYTES} {quoted(self._delimiter)} {_ANY_BYTES})"
         text = self._lark.lexeme(" & ".join([length, *patterns, without]))
-        if patterns or "minLength" in schema:
-            self._lark.check(f'{text} "."', place)
+        if patterns or schema.get("minLength", 0) > 1:
+            self._lark.check(text, place)
         if notation == "raw":
             return self._lark.lexeme(f"{text} {quoted(_CLOSE)}")
         quote = self._lark.text(GEMMA_QUOTE, GEMMA_QUOTE) if notation == "gemma" else quoted('"')
@@ -158,17 +166,24 @@ class _Values:
             raise ValueError(f"at {place}: items as a list is not supported: use prefixItems")
         fewest, most = schema.get("minItems", 0), schema.get("maxItems")
         first, comma = schema.get("prefixItems", [])[:most], _comma(notation)
-        commas = ["", *[comma] * len(first)]
-        text = ""  # built from the last item back, since each needs those before it
-        if schema.get("items") is not False and (most is None or most > len(first)):
+        room = len(first) if schema.get("items") is False else most
+        if room is not None and fewest > room:
+            raise ValueError(f"at {place}: it allows no value, as minItems is too many")
+
+        def items_from(index: int) -> str:
+            """By recursion, so that Python's limit refuses a chain too long for llguidance."""
+            before, optional = comma if index else "", "?" * (fewest <= index)
+            if index < len(first):
+                item = self.value(first[index], notation, f"{place}/prefixItems/{index}")
+                return self._lark.rule(f"{before} {item} {items_from(index + 1)}") + optional
+            if schema.get("items") is False or most == index:
+                return ""
             item = self.value(schema.get("items", True), notation, f"{place}/items")
-            counts = max(fewest - len(first) - 1, 0), "" if most is None else most - len(first) - 1
-            more = f"({comma} {item}){{{counts[0]},{counts[1]}}}" if counts[1] != 0 else ""
-            text = f"({commas[-1]} {item} {more}){'?' * (fewest <= len(first))}"
-        for index in reversed(range(len(first))):
-            item = self.value(first[index], notation, f"{place}/prefixItems/{index}")
-            text = self._lark.rule(f"{commas[index]} {item} {text}") + "?" * (fewest <= index)
-        return f'"[" {text} "]"'
+            counts = f"{max(fewest - index - 1, 0)},{'' if most is None else most - index - 1}"
+            more = "" if most == index + 1 else f"({comma} {item}){{{counts}}}"
+            return f"({before} {item} {more}){optional}"
+
+        return f'"[" {items_from(0)} "]"'
 
     def _object(self, schema: JsonObject, notation: Notation, place: str) -> str:
         # A model knows only the properties that are listed, so it gets others only where asked.
@@ -189,7 +204,7 @@ class _Values:
                 members[name] = f"{self._key(quoted(key), notation)} {value}"
             return members[name]
 
-        names = [name for name, each in properties.items() if each is not False]
+        names = [name for name, each in properties.items() if each is not False or name in required]
         # Gemma's template shows the model all keys in alphabetical order.
         orders = [names, sorted(names, key=str.lower)] if notation == "gemma" else [names]
         choices = [self._some(order, required, member, comma) for order in orders if order]
@@ -234,8 +249,9 @@ def _with_type(branch: Any, parent: JsonObject, place: str) -> object:
     return merged
 
 
-def _are_plain_strings(values: Sequence[object], others: JsonObject) -> bool:
-    return others == {"type": "string"} and all(isinstance(value, str) for value in values)
+def _have_its_type(values: Sequence[object], others: JsonObject) -> bool:
+    """As in pydantic's enums, which thus need no validator."""
+    return all(others == {"type": _TYPE_NAMES.get(type(value))} for value in values)
 
 
 def _in_gemma(value: object) -> str:

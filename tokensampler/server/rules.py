@@ -52,7 +52,7 @@ class Rules:
         # A grammar leaves the thought free, and has checked the calls of the answer.
         self.thought_calls = calls if self.is_free else None
         if calls and guidance:
-            calls = calls._replace(strict=(), only_first=not self.is_free)
+            calls = calls._replace(parser=None, strict=(), only_first=not self.is_free)
         self.answer_calls = calls
         self.frames = _frames(tokenizer) if self.is_free else None
 
