@@ -34,7 +34,7 @@ TARGETS = {
     "T=1.5, p=0.95": Target(16, 12, None),
     FLAT: Target(36, 25, None),
 }
-CAUSAL_PASSES = {"p=0.95": 8, "T=1.5, p=0.95": 30}  # at most, on SmolLM2's wider distributions
+CAUSAL_PASSES = {"p=0.95": 6, "T=1.5, p=0.95": 16}  # at most, on SmolLM2's wider distributions
 
 
 def main(options: Options) -> None:

@@ -133,6 +133,47 @@ def test_top_p_just_outside_a_guessed_band(backend, phase, level):
     assert cuts[0] >= len(scores) - 3 and cuts[1] < 3
 
 
+def long_tailed(exponent, step=2.0**-30):
+    """Zipf's law in a random order, with depths rounded to steps of so many bits."""
+    depths = exponent * np.log2(np.random.default_rng(0).permutation(6000) + 1)
+    return rows.log_of(2 ** -(np.round(depths / step) * step))
+
+
+@pytest.mark.parametrize("exponent", [1.1, 1.35], ids=["band", "head"])
+@pytest.mark.parametrize("variant", ["plain", "bfloat16", "then_hot", "then_cold", "deferred"])
+def test_top_p_drawn_from_rough_sums(backend, exponent, variant):
+    scores = rows.stored_as(variant if variant == "bfloat16" else "float32", long_tailed(exponent))
+    after = {"then_hot": [ts.Temperature(2)], "then_cold": [ts.Temperature(0.6)]}.get(variant, [])
+    stages, inputs = [ts.TopP(0.9, keep_ties=variant == "bfloat16"), *after], {}
+    if variant == "deferred":
+        stages.insert(0, ts.PresencePenalty(1))
+        inputs = {"tokens": list(range(0, 6000, 3)), "mask": rows.bitmask(np.arange(6000) % 7 > 0)}
+    backend.check(stages, scores, wants=[TOKEN_ONLY], draws=400, **inputs)
+
+
+@functools.cache
+def top_p_beside_a_step(exponent, step, miss):
+    """A p that drops 1 + miss times the mass below a step, and positions that show the miss."""
+    scores = long_tailed(exponent, step)
+    weights = aim.weights_of([], scores)
+    shares = [weights[scores < level].sum() / weights.sum() for level in np.unique(scores)]
+    dropped = min(shares, key=lambda share: abs(share - 0.12))
+    p = 1 - dropped * (1 + miss)
+    sides = (aim.weights_of([ts.TopP(x)], scores) for x in (p, 1 - dropped))
+    return scores, p, aim.telling_positions(*sides)[:24]
+
+
+@pytest.mark.parametrize("miss", [-0.01, 0.01])
+@pytest.mark.parametrize("step", [0.25, 0.33, 0.4, 0.5, 1])
+@pytest.mark.parametrize("exponent", [1.1, 1.35], ids=["band", "head"])
+def test_top_p_nearer_to_a_step_than_rough_sums_can_tell(backend, exponent, step, miss):
+    scores, p, positions = top_p_beside_a_step(exponent, step, miss)
+    assert len(positions), "no position shows the cut in its token"
+    batch = np.broadcast_to(scores, (len(positions), len(scores)))
+    keys = {"seed": aim.SEED, "stream": 0, "position": positions}
+    backend.check([ts.TopP(p)], batch, wants=[TOKEN_ONLY], draws=0, **keys)
+
+
 def test_typical_reaches_as_far_below_the_mean_as_the_top_lies_above(backend):
     """Tokens near the mean and the top one hold enough mass, but deep ones come before the top."""
     depths = np.repeat([0, 10, 13], [1, 2000, 100])

@@ -20,6 +20,7 @@ CHAINS = [
     [ts.TopK(40), ts.TopP(0.9), ts.MinP(0.05)],
     [ts.TopK(1500, keep_ties=True)],
     [ts.TopP(0.9), ts.Temperature(2)],
+    [ts.Temperature(3), ts.TopP(0.9)],
     [ts.Temperature(3), ts.TopP(0.95, min_tokens_to_keep=5)],
     [ts.MinP(1e-7), ts.LogitBias({3: 2, 3000: 9})],
     [ts.AllowedTokens(range(0, SIZE, 2)), ts.TopP(0.9)],

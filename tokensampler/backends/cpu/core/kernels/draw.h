@@ -39,25 +39,27 @@ inline int32_t draw_exactly(Workspace& work, size_t first, size_t end, Key key) 
 }
 
 // With u = word / 2^64, the exact rule is: left if u * right < (1 - u) * left.
-inline bool bounds_go_left(Ledger& ledger, size_t low, size_t middle, size_t high, uint64_t word) {
+// The blocks on each side of the middle are measured in that side's ledger.
+inline bool bounds_go_left(Ledger& lefts, Ledger& rights, size_t low, size_t middle, size_t high,
+                           uint64_t word) {
   constexpr double kSafe = Ledger::kSafe;
   constexpr double kOfLead = 0.75;  // narrow the gap a little further than would just do
   const double u = double(word) * 0x1p-64, v = (double(~word) + 1) * 0x1p-64;
-  Bounds left = ledger.bounds(low, middle), right = ledger.bounds(middle, high);
+  Bounds left = lefts.bounds(low, middle), right = rights.bounds(middle, high);
   for (;;) {
     if (u * right.upper() * kSafe < v * left.lower) return true;
     if (u * right.lower >= v * left.upper() * kSafe) return false;
     const double lead = v * left.lower - u * right.lower;
     if (std::abs(lead) <= Ledger::kTooClose * (v * left.lower + u * right.lower)) {
-      return goes_left(word, ledger.exact(low, middle), ledger.exact(middle, high));
+      return goes_left(word, lefts.exact(low, middle), rights.exact(middle, high));
     }
     // Only the side that trails can overturn the lead, so only its gap has to shrink.
     if (lead > 0) {
-      ledger.tighten(middle, high, kOfLead * lead / u);
-      right = ledger.bounds(middle, high);
+      rights.tighten(middle, high, kOfLead * lead / u);
+      right = rights.bounds(middle, high);
     } else {
-      ledger.tighten(low, middle, kOfLead * -lead / v);
-      left = ledger.bounds(low, middle);
+      lefts.tighten(low, middle, kOfLead * -lead / v);
+      left = lefts.bounds(low, middle);
     }
   }
 }
@@ -66,13 +68,13 @@ inline int32_t draw(Workspace& work, Key key) {
   Row& row = work.row;
   if (row.size() == 1) return row.id(0);
   if (row.is_list() || row.blocks() == 1) return draw_exactly(work, 0, row.size(), key);
-  work.ledger.open(row);
+  work.ledger.open(row, row.scale());
   size_t low = 0, high = row.blocks();
   while (high - low > 1) {
     const int bit = highest_bit(low ^ (high - 1));
     const size_t middle = low + (size_t{1} << bit);
     const uint64_t word = key.word(bit + kBlockBits);
-    (bounds_go_left(work.ledger, low, middle, high, word) ? high : low) = middle;
+    (bounds_go_left(work.ledger, work.ledger, low, middle, high, word) ? high : low) = middle;
   }
   return draw_exactly(work, low * kBlock, low * kBlock + row.length(low), key);
 }

@@ -1,6 +1,8 @@
 // A block's mass in three qualities: roughly, closely and exactly, at about 1 : 2 : 5 in cost.
 #pragma once
 
+#include <type_traits>
+
 #include "core/kernels/arithmetic.h"
 #include "core/kernels/source.h"
 
@@ -12,21 +14,36 @@ enum class Quality { kRough, kClose };
 // the cubic by 7.5e-5; the rounded exponent adds 1.3e-5 and the sums 3e-6. Each weight is off by up
 // to a half from its own rounding.
 template <Quality kQuality>
-TS_INLINE double estimate_error(double estimate) {
-  return estimate * (kQuality == Quality::kRough ? 0.031 : 1e-4) + kBlock / 2;
+TS_INLINE double estimate_error(double estimate, size_t blocks = 1) {
+  return estimate * (kQuality == Quality::kRough ? 0.031 : 1e-4) + double(blocks * kBlock / 2);
 }
 
+// A difference of two sums of estimates is as good as the estimate of the tokens that are in only
+// one of them, but for the rounding of both sums, which is less than this share of the greater.
+constexpr double kSumsRounding = 1e-5;
+
 // Scaled by 2^23 and biased, an exponent n + f reads as the float 2^n * (1 + f), which is a little
-// over 2^(n + f). A rough estimate leaves it at that, and a close one mends it with a cubic.
-template <Quality kQuality>
-TS_INLINE float estimate_mass(const float* scores, Scale scale) {
-  constexpr float kUnit = 0x1p23f, kBias = (127 + kWeightBits) * kUnit, kLineCentre = 0.971f;
-  const Floats factor = splat(scale.factor * kUnit),
-               lowest = splat(kBias + kLowestExponent * kUnit);
-  const Floats top = splat(scale.top);
+// over 2^(n + f). A rough estimate only scales that by kLineCentre, and a close one mends it with a
+// cubic.
+constexpr float kLineCentre = 0.971f;
+
+TS_INLINE Floats weights_on_a_line(Floats scores, Scale scale) {
+  constexpr float kUnit = 0x1p23f, kBias = (127 + kWeightBits) * kUnit;
+  const Floats biased =
+      multiply_add(scale.top - scores, splat(-scale.factor * kUnit), splat(kBias));
+  return Floats(__builtin_convertvector(max(biased, splat(kBias + kLowestExponent * kUnit)), Ints));
+}
+
+struct EveryScore {
+  TS_INLINE Ints operator()(Floats) const { return ~Ints{}; }
+};
+
+// The mass of those of a block's scores for which `counts` sets the lane.
+template <Quality kQuality, class Counts = EveryScore>
+TS_INLINE float estimate_mass(const float* scores, Scale scale, Counts counts = {}) {
   const auto add = [&](Floats sum, const float* from) {
-    const Floats biased = multiply_add(load(from) - top, factor, splat(kBias));
-    const Ints bits = __builtin_convertvector(max(biased, lowest), Ints);
+    const Floats x = std::is_same_v<Counts, EveryScore> ? load(from) : pinned(load(from));
+    const Ints bits = counts(x) & Ints(weights_on_a_line(x, scale));
     if (kQuality == Quality::kRough) return sum + Floats(bits);
     const Floats m = Floats((bits & 0x007FFFFF) | 0x3F800000);  // 1 + f
     Floats power = multiply_add(m, splat(0x1.3f96a6p-4f), splat(-0x1.065ad4p-7f));

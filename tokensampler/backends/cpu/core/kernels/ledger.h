@@ -14,6 +14,14 @@ struct Bounds {
   double upper() const { return lower + gap; }
 };
 
+// The scores below an edge, or else those from it up.
+struct Side {
+  float edge = kInfinity;
+  bool is_above = false;
+
+  TS_INLINE Ints operator()(Floats scores) const { return (scores < edge) ^ -int32_t{is_above}; }
+};
+
 class Ledger {
  public:
   // Adding up to 2^17 doubles is off by less than this share.
@@ -23,21 +31,22 @@ class Ledger {
   static constexpr double kTooClose = 64 * kSumError;
 
   // A block holds its known score, and 128 weights that exceed its maximum's by a last bit at most.
-  // Scores from `ceiling` up are left out, for a caller that has summed them itself.
-  void open(Row& row, float ceiling = kInfinity) {
+  // Only the scores on the given side count.
+  void open(Row& row, Scale scale, Side side = {}) {
     constexpr float kSettledBits = 8;  // blocks so near the top hold most of the mass
-    row_ = &row, ceiling_ = ceiling;
-    const Scale scale = row.scale();
+    row_ = &row, scale_ = scale, side_ = side;
     const float* const known = row.known_maxima(scale.top - kSettledBits / scale.factor);
     double *const lower = lower_.reserve(row.blocks()), *const gap = gap_.reserve(row.blocks());
     std::fill_n(gap + row.blocks(), kLanes, 0.0);  // `refine` reads whole vectors from any block
-    const Floats heaviest = scale.weight(splat(std::min(ceiling, scale.top)));
+    // The most that a score which counts can weigh, in a block whose maximum does not count.
+    const Floats heaviest =
+        side.is_above ? Floats{} : scale.weight(splat(std::min(side.edge, scale.top)));
     scale.each_weight(row.maxima(), row.blocks(), [&](size_t block, Floats weights) {
       const Floats score = load(known + block);
-      const Ints is_whole = load(row.maxima() + block) < ceiling;
-      const Floats top = is_whole ? round(weights) : heaviest;
+      const Ints counts = side(load(row.maxima() + block));
+      const Floats top = counts ? round(weights) : heaviest;
       float both[2 * kLanes];
-      store(both, or_zero(is_whole & (score > -kInfinity), top));
+      store(both, or_zero(counts & (score > -kInfinity), top));
       store(both + kLanes, (top + min(top, splat(1))) * (kBlock + kLastBits));
       for (int i = 0; i < kLanes; i += kHalf) {
         store(lower + block + i, read_doubles(both + i));
@@ -87,15 +96,18 @@ class Ledger {
     return total;
   }
 
-  TS_INLINE const float* read(size_t block) {
+  bool counts_whole(size_t block) const {
+    return !side_.is_above && row_->maxima()[block] < side_.edge;
+  }
+
+  Mass exact_mass_of(size_t block) {
     const float* const scores = row_->read(block);
-    if (row_->maxima()[block] < ceiling_) return scores;
-    TS_UNROLL
-    for (size_t i = 0; i < kBlock; i += kLanes) {
-      const Floats x = load(scores + i);
-      store(below_ceiling_ + i, x < ceiling_ ? x : splat(-kInfinity));
-    }
-    return below_ceiling_;
+    if (counts_whole(block)) return exact_mass(scores, kBlock, scale_);
+    ShortSum sum;
+    scale_.each_weight(scores, kBlock, [&, side = side_](size_t i, Floats weights) {
+      sum.add(or_zero(side(load(scores + i)), weights));
+    });
+    return sum.total();
   }
 
   // Brings the gap of each block within the bar, by the cheapest means that can.
@@ -112,9 +124,8 @@ class Ledger {
     while (count > 0 && size_t(loose[count - 1]) >= end) --count;
 
     count = estimate<Quality::kClose>(estimate<Quality::kRough>(count, bar), bar);
-    const Scale scale = row_->scale();
     for (size_t i = 0; i < count; ++i) {
-      const Mass mass = exact_mass(read(loose[i]), kBlock, scale);
+      const Mass mass = exact_mass_of(loose[i]);
       expect(mass < Mass(kHeaviestBlock));
       lower_[loose[i]] = double(int64_t(mass)), gap_[loose[i]] = 0;
     }
@@ -136,9 +147,12 @@ class Ledger {
       const bool may_do = 2 * estimate_error<kQuality>(likely_mass) <= bar;
       tried += may_do, left += !may_do;
     }
-    const Scale scale = row_->scale();
+    const Scale scale = scale_;
+    const Side side = side_;
     for (size_t i = 0; i < tried; ++i) {
-      estimates[i] = estimate_mass<kQuality>(read(chosen[i]), scale);
+      const float* const scores = row_->read(chosen[i]);
+      estimates[i] = counts_whole(chosen[i]) ? estimate_mass<kQuality>(scores, scale)
+                                             : estimate_mass<kQuality>(scores, scale, side);
     }
     for (size_t i = 0; i < tried; ++i) {
       const int32_t block = chosen[i];
@@ -152,8 +166,8 @@ class Ledger {
   }
 
   Row* row_ = nullptr;
-  float ceiling_ = kInfinity;
-  alignas(64) float below_ceiling_[kBlock];
+  Scale scale_ = {0, 1};
+  Side side_;
   Scratch<int32_t> loose_, chosen_;
   Scratch<float> estimates_;
   Scratch<double> lower_, gap_;  // a block's mass is below 2^48, so a double holds it exactly

@@ -84,6 +84,19 @@ struct List {
       size_ += lane_count(bits);
     }
 
+    // The same for at most kMost of 64 neighbours. All are written and only those chosen are
+    // counted, since a branch on their number would be mispredicted.
+    template <int kMost>
+    TS_INLINE void add_few(const float* scores, int32_t first_id, uint64_t bits) {
+      const size_t count = __builtin_popcountll(bits);
+      repeat<kMost>([&](int n) {
+        const int i = __builtin_ctzll(bits | uint64_t{1} << 63);
+        scores_[size_ + n] = scores[i], ids_[size_ + n] = first_id + i;
+        bits &= bits - 1;
+      });
+      size_ += count;
+    }
+
    private:
     List& list_;
     float* scores_;

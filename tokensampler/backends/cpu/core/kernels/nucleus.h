@@ -1,7 +1,7 @@
 // The top-p cut: the shortest prefix of the ranking whose mass exceeds mulhi(share, total).
 #pragma once
 
-#include "core/kernels/early.h"
+#include "core/kernels/band.h"
 #include "core/kernels/measures.h"
 #include "core/kernels/ranks.h"
 
@@ -71,20 +71,6 @@ inline Cut wide_nucleus(Workspace& work, uint64_t share, std::optional<double> t
   return nucleus_in_band(work, share, low, score_at(kMargin, kFloatMax));
 }
 
-// The row's mass: what lies above the ledger's ceiling, which is exact, and the ledger's bounds.
-struct Total {
-  Ledger& ledger;
-  size_t blocks;
-  Mass above = 0;
-
-  Bounds bounds() const {
-    const Bounds below = ledger.bounds(0, blocks);
-    return {below.lower + double(above), below.gap};
-  }
-  void tighten(double gap) { ledger.tighten(0, blocks, gap); }
-  Mass exact() { return above + ledger.exact(0, blocks); }
-};
-
 // The tokens from some score up, with their weights.
 struct Head {
   const List& tokens;
@@ -92,16 +78,64 @@ struct Head {
   Mass mass;
 };
 
-// Narrows the bounds on the total until they show whether the head holds the cut. A head that only
-// just does counts as too short, since gathering more costs less than proving that.
-inline bool holds_the_cut(const Head& head, uint64_t share, Total& mass) {
+// The row's mass: what lies above the ledger's edge, which is exact, and the ledger's bounds. Rough
+// bounds from elsewhere may stand in for those until they have to be tightened.
+struct Total {
+  Ledger& ledger;
+  size_t blocks;
+  Mass above = 0;
+  std::optional<Bounds> rough = {};
+
+  Bounds bounds() const {
+    if (rough) return *rough;
+    const Bounds below = ledger.bounds(0, blocks);
+    return {below.lower + double(above), below.gap};
+  }
+  void tighten(double gap) { rough.reset(), ledger.tighten(0, blocks, gap); }
+  Mass exact() { return above + ledger.exact(0, blocks); }
+};
+
+// Where most blocks need an estimate, one plain pass costs half of what the ledger would.
+inline double rough_mass(Row& row) {
+  const Scale scale = row.scale();
+  double mass = 0;
+  for (size_t block = 0; block < row.blocks(); ++block) {
+    mass += estimate_mass<Quality::kRough>(row.read(block), scale);
+  }
+  return mass;
+}
+
+// Bounds on the row's mass, given its `rough_mass`. The head's part of that is replaced by its
+// exact mass, so only the tail's error is left.
+inline Bounds bounds_with_head(Row& row, double rough, const Head& head) {
+  double tail = rough;
+  for (size_t i = 0; i < head.tokens.size; i += kBlock) {
+    tail -= estimate_mass<Quality::kRough>(&head.tokens.scores[i], row.scale());
+  }
+  const size_t blocks = row.blocks() + 1;  // the one more is for the head's padding
+  const double error = estimate_error<Quality::kRough>(tail, blocks) + kSumsRounding * rough;
+  return {double(head.mass) + std::max(tail - error, 0.0), 2 * error};
+}
+
+// By how much the head outweighs the mass to be kept, if the total is at its lower bound.
+inline double slack_of(const Head& head, uint64_t share, Bounds total) {
+  return double(head.mass) - double(share) * 0x1p-64 * total.lower * Ledger::kSafe;
+}
+
+// A head that only just holds the cut counts as too short, since gathering more costs less than
+// proving that it does.
+inline bool may_hold_the_cut(const Head& head, uint64_t share, Bounds total) {
   constexpr double kLeastSlack = 0.1;  // as a share of the mass to be dropped
+  return slack_of(head, share, total) > kLeastSlack * (1 - double(share) * 0x1p-64) * total.lower;
+}
+
+// Narrows the bounds on the total until they show whether the head holds the cut.
+inline bool holds_the_cut(const Head& head, uint64_t share, Total& mass) {
   constexpr double kOfSlack = 0.5;
-  const double p = double(share) * 0x1p-64;
   for (;;) {
     const Bounds total = mass.bounds();
-    const double slack = double(head.mass) - p * total.lower * Ledger::kSafe;
-    if (slack <= kLeastSlack * (1 - p) * total.lower) return false;
+    if (!may_hold_the_cut(head, share, total)) return false;
+    const double slack = slack_of(head, share, total);
     if (slack > total.gap) return true;
     mass.tighten(kOfSlack * slack);
   }
@@ -132,9 +166,14 @@ inline std::optional<Cut> nucleus_in_head(Workspace& work, uint64_t share, const
   }
 }
 
+// The first guess at the cut lies so many bits below the mass to be dropped.
+constexpr double kFirstBits = 4;
+
+// The sample is searched in steps from so many bits down to so few.
+constexpr double kFirstStep = 8, kLastStep = 0.25;
+
 // The highest exponent up to `floor` below which, by the sample, less than `mass` lies.
 inline double guess_floor(const Sample& sample, Scale scale, double floor, double mass) {
-  constexpr double kFirstStep = 8, kLastStep = 0.25;
   const auto too_high = [&](double exponent) {
     return sample.mass_below(scale.top + float(exponent) / scale.factor) > mass;
   };
@@ -143,6 +182,16 @@ inline double guess_floor(const Sample& sample, Scale scale, double floor, doubl
     if (too_high(floor - step)) floor -= step;
   }
   return floor - kLastStep;
+}
+
+// The token of the coming draw, if a band about the sample's guess at the cut decides it.
+inline std::optional<Cut> draw_without_head(Workspace& work, uint64_t share, double dropped_mass,
+                                            const ComingDraw& draw) {
+  const Scale scale = work.row.scale();
+  const double highest = std::min(std::log2(dropped_mass) - kWeightBits - kFirstBits, 0.0);
+  const double exponent = guess_floor(work.sample, scale, highest, dropped_mass) + kLastStep / 2;
+  const auto band = band_near(work.row, share, scale.top + float(exponent) / scale.factor);
+  return band ? draw_in_band(work, *band, draw) : std::nullopt;
 }
 
 // Roughly the least that the row's mass can be.
@@ -162,24 +211,31 @@ inline Cut nucleus_of_few(Workspace& work, uint64_t share) {
 }
 
 // Gathers ever lighter tokens until they hold the cut, and then answers as `nucleus_in_head` does.
-// The constants were found by timing real rows, and no result depends on them.
+// The constants were found on real rows, and no result depends on them.
 inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingDraw* draw) {
-  constexpr double kFlat = 64;      // so many times the top weight in the blocks' maxima alone
-  constexpr double kFirstBits = 4;  // the first head reaches so far below the mass to be dropped
+  constexpr double kFlat = 64;  // so many times the top weight in the blocks' maxima alone
   constexpr double kLeastStep = 1.5, kStepPerBitMissing = 3, kLongestStep = 6;  // in bits
-  constexpr double kLeftOut = 0.55;  // the sample aims to leave this much of the dropped mass out
+  constexpr double kLeftOut = 0.7;  // the sample aims to leave this much of the dropped mass out
+  constexpr double kWideHead = 16;  // a head of one in so many tokens costs more than a band
+  constexpr double kMostDropped = 0.25;  // a band's mass grows with this, and it then fails to draw
   constexpr size_t kSampleSize = 1024;
 
   Row& row = work.row;
   if (row.size() <= 2 * Row::kFewTokens) return nucleus_of_few(work, share);
   const Scale scale = row.scale();
+  const auto score_at = [&](double exponent) { return scale.top + float(exponent) / scale.factor; };
   const double dropped = double(~share) * 0x1p-64, least = mass_of_maxima(row);
+  const double dropped_bits = std::log2(dropped * least) - kWeightBits;
   if (least > kFlat * kTopWeight) return wide_nucleus(work, share, {});
 
+  // A block needs an estimate if a row of its maximum would weigh twice the mass to be dropped.
+  // Rough ones are mostly enough for an early draw, and seldom for the cut itself.
+  const float needs_estimate = score_at(dropped_bits + 1 - std::log2(double(row.size())));
+  const bool has_long_tail = draw && 2 * row.live_blocks(needs_estimate) > row.blocks();
   const size_t most = row.size() / 3;
   Total total = {work.ledger, row.blocks()};
-  std::optional<double> guessed_total;
-  double floor = std::min(std::log2(dropped * least) - kWeightBits - kFirstBits, 0.0);
+  std::optional<double> guessed_total, rough;
+  double floor = std::min(dropped_bits - kFirstBits, 0.0);
   while (floor > kLowestExponent) {
     const float score = score_floor(scale, float(floor));
     const List* tokens = row.gather({score}, most);
@@ -187,8 +243,12 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     const float* weights = tokens->weigh(scale, work.weights);
     const Head head = {*tokens, weights, total_of(weights, tokens->size)};
     // An estimate's error is a share of its mass, so the ledger is for the tail alone.
-    if (!guessed_total || total.bounds().gap > kLeftOut * dropped * *guessed_total) {
-      work.ledger.open(row, score), total.above = head.mass;
+    if (!guessed_total || total.rough || total.bounds().gap > kLeftOut * dropped * *guessed_total) {
+      work.ledger.open(row, scale, {score}), total.above = head.mass, total.rough.reset();
+    }
+    if (has_long_tail && may_hold_the_cut(head, share, total.bounds())) {
+      if (!rough) rough = rough_mass(row);
+      total.rough = bounds_with_head(row, *rough, head);
     }
     if (holds_the_cut(head, share, total)) return nucleus_in_head(work, share, head, total, draw);
 
@@ -204,7 +264,13 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     sample.take(row, kSampleSize);
     guessed_total = std::max(double(head.mass) + sample.mass_below(score), lower);
     floor = guess_floor(sample, scale, floor - step, kLeftOut * dropped * *guessed_total);
-    if (sample.count_from(scale.top + float(floor) / scale.factor) > double(most)) break;
+    const double count = sample.count_from(score_at(floor));
+    if (draw && !row.is_list() && dropped < kMostDropped && count * kWideHead > row.size()) {
+      const auto token = draw_without_head(work, share, dropped * *guessed_total, *draw);
+      if (token) return keep_only(row, *token), std::nullopt;
+      work.ledger.open(row, scale, {score});  // the band has used it
+    }
+    if (count > double(most)) break;
   }
   return wide_nucleus(work, share, guessed_total);
 }

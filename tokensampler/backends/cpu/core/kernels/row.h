@@ -41,10 +41,9 @@ class Row {
   double blocks_per_token() const {
     return overlay_.defers() ? overlay_.blocks_per_token(size()) : 1;
   }
-  size_t live_blocks() const {
+  size_t live_blocks(float floor = -kFloatMax) const {
     Ints count = {};
-    for (size_t i = 0, end = blocks(); i < end; i += kLanes)
-      count -= load(maxima() + i) > -kInfinity;
+    for (size_t i = 0, end = blocks(); i < end; i += kLanes) count -= load(maxima() + i) >= floor;
     return sum_of_lanes(count);
   }
 
@@ -102,7 +101,7 @@ class Row {
     if (!gathered_ || !gathered_->covers(cut)) {
       new_list(size());
       const float above = next_above(cut.score);
-      each_block(cut.score, [&](size_t block) {
+      each_block(cut.score, [&](size_t block) __attribute__((always_inline)) {
         const float floor = id(block * kBlock) > cut.id ? above : cut.score;
         if (maxima()[block] < floor) return true;
         if (!maxima_are_bounds() || !gather_few(block, floor)) gather_block(block, floor);
@@ -315,28 +314,18 @@ class Row {
   }
 
   TS_INLINE void gather_block(size_t block, float floor) {
-    constexpr int kFew = 8;  // up to this many of 64 scores are cheaper picked out one by one
+    constexpr int kFew = 4;  // up to this many of 64 scores are cheaper picked out one by one
     const float* scores = read(block);
-    for (size_t start = 0; start < length(block); start += 64, scores += 64) {
-      const size_t first = block * kBlock + start;
+    List::Appender out(spare_);
+    for (size_t first = block * kBlock; first < (block + 1) * kBlock; first += 64, scores += 64) {
       uint64_t bits = bits_at_least(scores, floor);
-      if (__builtin_popcountll(bits) > kFew) {
-        List::Appender out(spare_);
+      if (is_list_ || __builtin_popcountll(bits) > kFew) {
         for (size_t i = 0; i < 64; i += kLanes, bits >>= kLanes) {
           out.add(load(scores + i), ids_from(first + i), bits & ((1 << kLanes) - 1));
         }
-        continue;
+      } else {
+        out.add_few<kFew>(scores, int32_t(first), bits);
       }
-      // Mostly there are none, one or two, and a branch on which would be mispredicted.
-      const size_t end = spare_.size + __builtin_popcountll(bits);
-      const auto take_next = [&] {
-        const size_t i = __builtin_ctzll(bits | uint64_t{1} << 63);
-        spare_.push(scores[i], id(first + i));
-        bits &= bits - 1;
-      };
-      take_next(), take_next();
-      while (bits) take_next();
-      spare_.size = end;
     }
   }
 

@@ -13,7 +13,7 @@ namespace tokensampler::TS_ISA {
 
 struct Workspace {
   Row row;
-  Ledger ledger;
+  Ledger ledger, second_ledger;
   Selector selector;
   Sample sample;
   Scratch<float> weights, values, doubtful;
