@@ -10,6 +10,14 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
+# Python looks in the current folder first, so there a clone's source hides the installed package.
+if _find_spec("tokensampler._core") is None:
+    raise ImportError(
+        f"{__path__[0]} is tokensampler's source, without its compiled core. To use an installed "
+        "tokensampler, run Python in another folder. To use this source, run `pip install -e .` "
+        "in the clone."
+    )
+
 if TYPE_CHECKING:
     from tokensampler.public import *  # noqa: F403
 else:
