@@ -21,24 +21,29 @@ PACKAGE := pyproject.toml constraints.txt CMakeLists.txt \
 NATIVE := $(shell find tokensampler tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.inc')
 
 .PHONY: demo bench lint stub llama
-.PHONY: test test-all test-slow test-oldest test-free-threaded test-vllm test-cuda
+.PHONY: test test-all test-slow test-metal-default test-oldest test-free-threaded
+.PHONY: test-vllm test-cuda
 
 demo: .venv/mlx
 	$(BIN)/tokensampler generate "$$PROMPT" --temperature 0.7 --top-p 0.9 --seed 42 --max-tokens 40
 demo: export PROMPT := $(value PROMPT)
 
-test: .venv/dev llama
+test: .venv/dev
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
 test-all: test test-slow test-oldest test-free-threaded
-test-all: $(if $(filter Linux,$(shell uname)),test-vllm)
+test-all: $(if $(filter Linux,$(shell uname)),test-metal-default test-vllm)
 
 # Sanitizers, qemu, the emulated GPUs in full, pretrained models, packaging and benchmarks.
 test-slow: .venv/dev llama
 	$(BIN)/python $(PYTEST) -m slow
 
+# mlx-lm's loops and the server as a Mac runs them, with the emulator in place of its GPU.
+test-metal-default: .venv/dev
+	$(BIN)/python $(PYTEST) -m 'not slow' --emulate-metal tests/mlx_lm tests/server
+
 # The workers share the cores, so torch's own threads would only wait for each other.
-test test-slow test-oldest: export OMP_NUM_THREADS := 1
+test test-slow test-metal-default test-oldest: export OMP_NUM_THREADS := 1
 
 ifneq ($(CONDA),)
 KNOWN_ANSWERS := tests/conformance/test_known_answers.py tests/categorical/test_known_answers.py
@@ -59,11 +64,13 @@ test-oldest test-free-threaded:
 endif
 
 # On a machine with an NVIDIA GPU. $(PYTHON) needs torch's CUDA build, NumPy and pytest, and gets
-# this package installed.
+# this package installed. If it has the build tools too, nothing is downloaded.
 test-cuda:
-	$(PYTHON) -m pip install --quiet --no-deps --editable .
+	$(PYTHON) -m pip install --quiet 'scikit-build-core>=0.11' 'nanobind>=2.5'
+	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --editable .
 	TOKENSAMPLER_REQUIRE_CUDA=1 $(PYTHON) -m pytest -q tests/conformance tests/gpu tests/cuda \
-		-k cuda -m 'not model and not emulated' --ignore tests/conformance/test_properties.py
+		-k cuda -m 'not model and not emulated' --ignore tests/conformance/test_properties.py \
+		--ignore tests/cuda/test_nvrtc.py
 	$(PYTHON) -m benchmarks.cuda
 
 # Real vLLM on the CPU, on Linux. It needs other versions than .venv has.

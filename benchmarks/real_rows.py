@@ -2,6 +2,8 @@
 
 import functools
 import os
+import subprocess
+import sys
 
 import numpy as np
 
@@ -63,19 +65,31 @@ def _smollm_scores():
     return model(**inputs).logits[0, -ROWS:]
 
 
+def _path(model):
+    return CACHE / f"{model.split('/')[1]}.npy"
+
+
 @functools.cache
 def real_rows(model):
     """float32 [64, V], read-only: V is 250,002 for XLMR and 49,152 for SMOLLM."""
-    path = CACHE / f"{model.split('/')[1]}.npy"
-    if not path.exists():
-        import torch
-
-        with torch.no_grad():
-            scores = {XLMR: _xlmr_scores, SMOLLM: _smollm_scores}[model]()
-        CACHE.mkdir(parents=True, exist_ok=True)
-        own = path.with_suffix(f".{os.getpid()}.npy")  # so that no other process finds half a file
-        np.save(own, scores.numpy())
-        own.replace(path)
-    rows = np.load(path)
+    if not _path(model).exists():
+        # In a process of its own, since the caller may have the emulator in place of torch.cuda.
+        subprocess.run([sys.executable, "-m", __name__, model], cwd=BUILD.parent, check=True)
+    rows = np.load(_path(model))
     rows.flags.writeable = False
     return rows
+
+
+def _save(model):
+    import torch
+
+    with torch.no_grad():
+        scores = {XLMR: _xlmr_scores, SMOLLM: _smollm_scores}[model]()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    own = CACHE / f"{os.getpid()}.npy"  # so that no other process finds half a file
+    np.save(own, scores.numpy())
+    own.replace(_path(model))
+
+
+if __name__ == "__main__":
+    _save(sys.argv[1])

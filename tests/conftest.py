@@ -10,6 +10,9 @@ from tests.support import tiers, versions  # noqa: E402
 from tokensampler import backends  # noqa: E402
 from tokensampler.backends.gpu.selfcheck import SelfCheck  # noqa: E402
 
+# The server needs an mlx-lm that needs Python 3.11, and its tests cannot even be imported without.
+collect_ignore = ["server"] if versions.is_older("mlx-lm", (0, 32)) else []
+
 if importlib.util.find_spec("hypothesis"):  # `make test-cuda` does without it
     import hypothesis
 

@@ -22,6 +22,7 @@ SLOW = (
     "mlx_lm/test_cli.py::test_a_reader_that_leaves",
     "mlx_lm/test_distributed.py",
     "native/test_races.py",
+    "peers/test_llama_cpp.py",
     "released/test_release.py::test_a_seed_gives_the_released_tokens[commands.serve",
     "server/test_command.py",
     "server/test_limits.py::test_a_client_that_stops_reading",

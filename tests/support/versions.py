@@ -8,7 +8,12 @@ from importlib import metadata
 LIMITS = [
     ("transformers", (5,), "early exit", r"hf/.*early exit"),
     ("transformers", (5,), "a prompt lookup that heeds processors", r"stop_string\[\d+-lookup"),
-    ("mlx-lm", (0, 32), "the server", r"test_a_path_that_is_no_folder_is_named_as_such\[argv1"),
+    (
+        "mlx-lm",
+        (0, 32),
+        "the server",
+        r"test_a_path_that_is_no_folder_is_named_as_such\[argv1|released/.*(server\.|serve\b)",
+    ),
     (
         "transformers",
         (5,),
