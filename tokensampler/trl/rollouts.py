@@ -27,10 +27,10 @@ def attach(trainer: seam.Trainer, sampler: ts.Sampler | None = None) -> None:
             trainer's own settings. Without a seed, it takes the trainer's.
     """
     seam.check(trainer)
-    seam.route_rollouts(trainer, _Rollouts(trainer, sampler_for(trainer, sampler)))
+    seam.route_rollouts(trainer, _RolloutWriter(trainer, sampler_for(trainer, sampler)))
 
 
-class _Rollouts:
+class _RolloutWriter:
     def __init__(self, trainer: seam.Trainer, sampler: ts.Sampler) -> None:
         self._trainer, self._sampler = trainer, sampler
         self._keeps = seam.scores_under_kept(trainer) and removes_tokens(sampler)
