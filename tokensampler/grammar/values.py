@@ -172,7 +172,7 @@ class _Values:
 
         def items_from(index: int) -> str:
             """By recursion, so that Python's limit refuses a chain too long for llguidance."""
-            before, optional = comma if index else "", "?" * (fewest <= index)
+            before, optional = comma if index else "", "?" if fewest <= index else ""
             if index < len(first):
                 item = self.value(first[index], notation, f"{place}/prefixItems/{index}")
                 return self._lark.rule(f"{before} {item} {items_from(index + 1)}") + optional

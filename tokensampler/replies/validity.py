@@ -45,8 +45,8 @@ def _validator() -> "functools.partial[Validator]":
     """Imported late, since few replies need it. With an empty registry it fetches nothing."""
     with needs_extra("grammar"):
         import jsonschema
+        import referencing
         import regex
-        from referencing.jsonschema import EMPTY_REGISTRY
 
     def pattern(_: object, text: str, value: object, __: object) -> Iterator[Exception]:
         """Python's own `re` has no time limit, and one pattern could hold up a server for good."""
@@ -54,4 +54,4 @@ def _validator() -> "functools.partial[Validator]":
             yield jsonschema.ValidationError("it does not match the pattern")
 
     kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": pattern})
-    return functools.partial(kind, registry=EMPTY_REGISTRY)
+    return functools.partial(kind, registry=referencing.Registry())
