@@ -133,3 +133,11 @@ def test_each_of_ours_is_a_constraint_by_itself_but_no_grammar():
 def test_a_user_s_control_is_refused_in_the_thought_s_sampler():
     with pytest.raises(ValueError, match="outer sampler"):
         ts.Thinking(THINKER, sampler=ts.Sampler(stages=[Only()]))
+
+
+@pytest.mark.parametrize("size", [A + 1, 128])
+def test_phrases_give_way_where_only_ids_beyond_the_row_are_left(size):
+    sampler = ts.Sampler(stages=[ts.BannedPhrases(["a"], THINKER)], on_invalid="raise")
+    assert sampler.start().step(favouring(0)[:size], mask=of_ids([A, size], 10)) == A
+    every = ts.BannedPhrases(map(chr, range(size)), THINKER)
+    assert sampler.replace(stages=[every]).start().step(favouring(A)[:size]) == A

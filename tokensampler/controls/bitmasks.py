@@ -47,10 +47,9 @@ def allows(words: Words | None, token: int, size: int) -> bool:
     return token >> 5 < len(words) and bool(words.item(token >> 5) >> (token & 31) & 1)
 
 
-def is_empty(words: Words | None, size: int) -> bool:
-    if words is None or np.count_nonzero(words[: size >> 5]):
-        return False
-    return not any(allows(words, token, size) for token in range(size & ~31, size))
+def unless_empty(words: Words | None) -> Words | None:
+    """None in place of a bitmask with no bit set. NumPy's own tests take several times as long."""
+    return None if words is None or words.tobytes() == bytes(words.nbytes) else words
 
 
 def only_token(words: Words | None, size: int) -> int | None:

@@ -104,8 +104,9 @@ class Controls:
         for search, states, is_for_thought in self._searches:
             if not is_for_thought or self.phase == "thinking":
                 words = search.mask(states[-1], size)
-                if mask is None or not bitmasks.is_empty(words := bitmasks.both(mask, words), size):
-                    mask = words
+                if mask is not None and words is not None:
+                    words = bitmasks.unless_empty(bitmasks.both(mask, words))
+                mask = mask if words is None else words
         return mask, None
 
     def mask(self) -> Words | None:

@@ -102,8 +102,9 @@ class Search:
         words = ~bitmasks.of_ids(np.concatenate(banned), count)
         if free := [token for before, token in self._in_markers if before == marker]:
             words |= bitmasks.of_ids(free, count)
+        words[-1] &= (1 << size % 32) - 1 if size % 32 else -1
         words.flags.writeable = False
-        return None if bitmasks.is_empty(words, size) else words
+        return bitmasks.unless_empty(words)
 
     def _find_beginnings(self, text: str) -> list[str]:
         """Each end of the text that a longer phrase starts with, the longest first."""
