@@ -65,6 +65,20 @@ def run(generation, steps):
     return generation.tokens
 
 
+ALLOWING_2 = {
+    "a batch of one": np.array([[4, 0]], np.int32),
+    "strided": np.array([4, 1, 0, 1], np.int32)[::2],
+    "unsigned": np.array([4], np.uint32),
+}
+
+
+def giving(mask):
+    """A constraint whose matcher gives this very mask."""
+    constraint = Refusing([])
+    constraint.mask = lambda: mask
+    return constraint
+
+
 class Refusing:
     """A constraint and its own matcher. It allows these ids, or is at a dead end for None."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tokensampler as ts
-from tests.generation.chains import CHAINS, PROMPT, Refusing, V, scores_for
+from tests.generation.chains import ALLOWING_2, CHAINS, PROMPT, Refusing, V, giving, scores_for
 
 FIELDS = "token", "status", "logprob", "top_tokens", "top_logprobs", "probs", "model_logprob"
 MASK = np.random.default_rng(0).integers(0, 2**32, V // 32, np.uint32)
@@ -118,3 +118,18 @@ def test_a_row_that_fails_does_not_also_warn():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert list(ts.draw_batch(generations, with_nan(2)).errors) == [0, 1]
+
+
+@pytest.mark.parametrize("form", ALLOWING_2)
+def test_a_grammars_mask_may_have_any_form_that_a_callers_may(form):
+    sampler = ts.Sampler(temperature=0)
+    generations = [sampler.start(), sampler.start(grammar=giving(ALLOWING_2[form]))]
+    assert ts.step(generations, np.zeros((2, V))).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("mask", [np.array([4]), [4], np.ones(V, np.int32)])
+def test_a_grammar_that_gives_no_bitmask_fails_its_row_alone(mask):
+    sampler = ts.Sampler(temperature=0)
+    generations = [sampler.start(), sampler.start(grammar=giving(mask))]
+    errors = ts.draw_batch(generations, np.zeros((2, V))).errors
+    assert "bitmask" in str(errors[1]) and positions(generations) == [1, 0]

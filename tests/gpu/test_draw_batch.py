@@ -5,7 +5,7 @@ import pytest
 
 import tokensampler as ts
 from tests.conformance.subjects import to_gpu
-from tests.generation.chains import CHAINS, PROMPT, Refusing, V
+from tests.generation.chains import ALLOWING_2, CHAINS, PROMPT, Refusing, V, giving
 
 SCORES = 2 * np.random.default_rng(0).standard_normal((4, 6, V), np.float32)
 FIELDS = "token", "status", "logprob", "top_tokens", "top_logprobs", "model_logprob"
@@ -74,3 +74,11 @@ def test_a_lazy_id_that_a_grammar_refuses_fails_the_next_draw(gpu):
     generation.follow(to_gpu(gpu.name, np.array([1, 3])))
     result = ts.draw_batch([generation], to_gpu(gpu.name, SCORES[0, :1]))
     assert "not 3" in str(result.errors[0]) and 3 not in generation.tokens
+
+
+@pytest.mark.parametrize("form", ALLOWING_2)
+def test_masks_of_any_form_reach_the_gpu_and_a_row_beside_it(gpu, form):
+    sampler, mask = ts.Sampler(seed=0, backend=gpu.name), ALLOWING_2[form]
+    generations = [sampler.start(grammar=giving(mask)), sampler.replace(backend="cpu").start()]
+    result = ts.draw_batch(generations, to_gpu(gpu.name, SCORES[0, :2]), mask=[None, mask])
+    assert (result.token.tolist(), result.errors) == ([2, 2], {})

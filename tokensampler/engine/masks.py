@@ -20,7 +20,8 @@ def masks_for_rows(mask: Array, rows: int, size: int, for_cuda: bool) -> Sequenc
         masks = [own if own is None else masks_for_rows(own, 1, size, for_cuda)[0] for own in mask]
     else:
         mask = adopted(mask)
-        if stays_on_cpu("cuda" if for_cuda else "auto", framework_of(mask, "mask")):
+        framework = framework_of(mask, "mask")
+        if not framework.is_lazy(mask) or stays_on_cpu("cuda" if for_cuda else "auto", framework):
             mask = _plain(bitmask(mask), size)
         if len(mask.shape) not in (1, 2):
             raise ValueError(f"mask must be [words] or [rows, words], but is {tuple(mask.shape)}")
@@ -31,9 +32,11 @@ def masks_for_rows(mask: Array, rows: int, size: int, for_cuda: bool) -> Sequenc
     return masks
 
 
-def on_host(mask: Array, size: int) -> NDArray[np.int32] | None:
+def on_host(mask: Array, size: int) -> NDArray[np.int32]:
     """One row's bitmask [words], in a form that the native core takes as it is."""
-    return None if mask is None else _plain(table("mask", bitmask(mask), (1,), 1)[0], size)
+    if type(mask) is not np.ndarray or mask.ndim != 1 or mask.dtype != np.int32:
+        mask = table("mask", bitmask(mask), (1,), 1)[0]
+    return _plain(mask, size)
 
 
 def _plain(words: NDArray[np.int32], size: int) -> NDArray[np.int32]:

@@ -170,7 +170,7 @@ class Rows:
             tokens, mask = x.tokens, x.mask
             if tokens is not None:
                 tokens = tokens.history() if type(tokens) is Text else to_numpy(tokens)
-            if mask is not None and (type(mask) is not np.ndarray or len(mask) == size):
+            if mask is not None and type(mask) is not np.ndarray:
                 mask = masks.on_host(mask, size)
             plan = self._engines[i].native
             columns[i] = plan, x.seed, x.stream, x.position, x.generated, tokens, mask, x.state

@@ -149,9 +149,12 @@ class Track:
         self.catch_up()
         words = None if mask is None else masks.on_host(mask, size)
         try:
-            return self.controls.allowed(words, min(size, self._widest))
+            words, token = self.controls.allowed(words, min(size, self._widest))
         except ValueError as error:
             raise failure(f"the grammar leaves no token to draw: {error}", [row]) from error
+        if self.is_bound and words is not None:  # it may be just as a user's matcher gave it
+            words = masks.on_host(words, size)
+        return words, token
 
     @property
     def is_thinking(self) -> bool:
