@@ -160,7 +160,8 @@ class _BatchStep:
         result: BatchDraw[Any]
         if not rows.lazy:
             host = rows.host
-            result = filled(BatchDraw(host.token, host.status, host.state), host, scores, logprobs)
+            result = BatchDraw(host.token, host.status, host.state)
+            filled(result, rows.best(), scores, logprobs)
         else:
             result = BatchDraw(rows.joined("token"), rows.joined("status"), rows.state())
             if logprobs is not None:

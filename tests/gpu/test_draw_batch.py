@@ -82,3 +82,13 @@ def test_masks_of_any_form_reach_the_gpu_and_a_row_beside_it(gpu, form):
     generations = [sampler.start(grammar=giving(mask)), sampler.replace(backend="cpu").start()]
     result = ts.draw_batch(generations, to_gpu(gpu.name, SCORES[0, :2]), mask=[None, mask])
     assert (result.token.tolist(), result.errors) == ([2, 2], {})
+
+
+def test_a_gpu_that_is_given_scores_on_the_host_reports_the_best_tokens(gpu):
+    def reports(backend):
+        chains = CHAINS["plain"], CHAINS["penalties"], CHAINS["mirostat"]
+        generations = [ts.Sampler(stages=x, seed=1, backend=backend).start(PROMPT) for x in chains]
+        result = ts.draw_batch(generations, SCORES[0, :3], logprobs=2, model_logprob=True)
+        return [getattr(result, name).tolist() for name in FIELDS]
+
+    assert reports(gpu.name) == reports("cpu")

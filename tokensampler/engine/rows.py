@@ -97,7 +97,7 @@ class Rows:
         return self.host.state if "host" in vars(self) else None
 
     def best(self) -> Outcome:
-        """`host` with the lazy rows drawn again on the CPU, since no kernel ranks the tokens."""
+        """`host` with the rows of GPUs drawn again on the CPU, since no kernel ranks the tokens."""
         if not self._for_the_best:
             return self.host
         chosen = np.isin(np.arange(len(self._engines)), list(self._for_the_best))
