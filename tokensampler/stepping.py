@@ -12,6 +12,7 @@ from tokensampler.engine.engine import plain_logprob
 from tokensampler.engine.handles import eagerly, is_compiling
 from tokensampler.engine.masks import masks_for_rows
 from tokensampler.engine.rows import Rows
+from tokensampler.engine.track import Track
 from tokensampler.generation import Generation
 from tokensampler.plan import Want
 from tokensampler.results.draw import BatchDraw, filled, make_draw, want_for
@@ -77,28 +78,26 @@ class _BatchStep:
     ) -> None:
         self._framework = _check(generations, scores)
         self._generations, self._scores = generations, scores
-        self._all_or_nothing = all_or_nothing
         self._errors: dict[int, Exception] = {}
-        self._verdicts: list[invalid.Verdict] = []
+        self._verdicts: list[tuple[Track, invalid.Verdict]] = []
         requests = self._requests(mask)
-        self._raise_if_any_failed()
-        engines = [generation._engine for generation in generations]
-        self._watches = [engine.watch for engine in engines]
-        self.rows = Rows(engines, requests, scores, self._framework, want)
+        if all_or_nothing and self._errors:
+            raise invalid.as_one(self._errors)
+        self._engines = [generation._engine for generation in generations]
+        self.rows = Rows(self._engines, requests, scores, self._framework, want)
         self._errors |= self.rows.errors
         try:
-            self._keep(requests)
+            self._keep(all_or_nothing)
         except BaseException:
-            for generation, request in zip(generations, requests, strict=True):
-                if request:
-                    generation._track.go_back_to(request.key().position)
+            for row, request in requests.items():
+                generations[row]._track.go_back_to(request.key().position)
             raise
 
-    def _requests(self, mask: Array) -> list[Request | None]:
+    def _requests(self, mask: Array) -> dict[int, Request]:
         generations, scores = self._generations, self._scores
         for_cuda = mask is not None and any(x._engine.backend == "cuda" for x in generations)
         masks = masks_for_rows(mask, len(generations), scores.shape[1], for_cuda)
-        requests: list[Request | None] = [None] * len(generations)
+        requests = {}
         for row, generation in enumerate(generations):
             try:
                 requests[row] = generation._request(scores, self._framework, masks[row], row)
@@ -106,33 +105,33 @@ class _BatchStep:
                 self._errors[row] = error
         return requests
 
-    def _keep(self, requests: list[Request | None]) -> None:
+    def _keep(self, all_or_nothing: bool) -> None:
         rows, errors, lazy = self.rows, self._errors, set()
+        watches = [engine.watch for engine in self._engines]
         for own, outcome in rows.lazy:
             lazy.update(own)
             tokens, statuses = LazyIds(outcome.token), None
             for place, row in enumerate(own):
-                track, watch = self._generations[row]._track, self._watches[row]
+                track, watch = self._generations[row]._track, watches[row]
                 track.append_lazy(tokens, place)
                 if watch.fatal:
                     statuses = statuses or invalid.to_be_read(outcome)
                     track.verdict = invalid.Verdict(statuses, place, row, watch, errors)
-                    self._verdicts.append(track.verdict)
-        if len(lazy) < len(requests):
-            self._keep_from_host([row for row in range(len(requests)) if row not in lazy])
-        if self._all_or_nothing:
-            self._settle()
-            self._raise_if_any_failed()
-        if len(lazy) < len(requests) and any(rows.host.status.tolist()):
-            invalid.warn_of(rows.host.status, self._watches)
+                    self._verdicts.append((track, track.verdict))
+        if has_host_rows := len(lazy) < len(watches):
+            self._keep_from_host([row for row in range(len(watches)) if row not in lazy])
+        if all_or_nothing and self._settle():
+            raise invalid.as_one(errors)
+        if has_host_rows and any(rows.host.status.tolist()):
+            invalid.warn_of(rows.host.status, watches)
         for own, outcome in rows.lazy:
-            invalid.warn_later(outcome, [self._watches[row] for row in own])
+            invalid.warn_later(outcome, [watches[row] for row in own])
 
     def _keep_from_host(self, rows: list[int]) -> None:
         host, errors = self.rows.host, self._errors
         tokens, statuses = host.token.tolist(), host.status.tolist()
         for row in rows:
-            if statuses[row] and (error := self._watches[row].error_in(row, statuses[row])):
+            if statuses[row] and (error := self._engines[row].watch.error_in(row, statuses[row])):
                 errors[row] = error
             if row not in errors:
                 try:
@@ -143,34 +142,28 @@ class _BatchStep:
             host.token[list(errors)] = 0
 
     def _settle(self) -> dict[int, Exception]:
-        for verdict in self._verdicts:
-            track = self._generations[verdict.row]._track
+        for track, verdict in self._verdicts:
             if track.verdict is verdict:
                 track.settle()
             elif error := verdict.error():  # the generation has gone on or back since
                 self._errors.setdefault(verdict.row, error)
         return dict(sorted(self._errors.items()))
 
-    def _raise_if_any_failed(self) -> None:
-        if self._all_or_nothing and self._errors:
-            raise invalid.as_one(self._errors)
-
     def result(self, logprobs: int | None, model_logprob: bool) -> BatchDraw[Any]:
-        rows, scores, framework = self.rows, self._scores, self._framework
+        rows, scores = self.rows, self._scores
         result: BatchDraw[Any]
         if not rows.lazy:
             host = rows.host
             result = BatchDraw(host.token, host.status, host.state)
             filled(result, rows.best(), scores, logprobs)
         else:
-            result = BatchDraw(rows.joined("token"), rows.joined("status"), rows.state())
+            status = rows.joined("status")
+            logprob = [] if logprobs is None else [rows.joined("logprob")]
+            result = BatchDraw(rows.token_with(status, *logprob), status, rows.state(), *logprob)
             if logprobs is not None:
-                result.logprob = rows.joined("logprob")
                 best = functools.cache(lambda: make_draw(rows.best(), scores, logprobs))
                 result._defer("top_tokens", lambda: best().top_tokens)
                 result._defer("top_logprobs", lambda: best().top_logprobs)
-            reports = [result.status, result.logprob, *(x.status for _, x in rows.lazy)]
-            result.token = framework.carrying(result.token, [x for x in reports if x is not None])
         if model_logprob:
             if rows.lazy:
                 given = snapshot(scores), snapshot(result.token)
@@ -178,7 +171,6 @@ class _BatchStep:
             else:
                 result.model_logprob = plain_logprob(scores, rows.host.token)
         if self._verdicts:
-            self._generations = list(self._generations)  # the caller may reuse its list
             result._defer("errors", self._settle)
         elif self._errors:
             result.errors = self._settle()

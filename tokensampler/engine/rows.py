@@ -6,6 +6,7 @@ the CPU in one native call. A row with hooks, for the reference or with a forced
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Part(NamedTuple):
 
 
 class Rows:
-    """The draws of a step. A request is None for a row that has failed already.
+    """The draws of a step. A row that has failed already has no request.
 
     Attributes:
         lazy: what GPUs drew.
@@ -44,29 +45,38 @@ class Rows:
     def __init__(
         self,
         engines: Sequence[Engine],
-        requests: Sequence[Request | None],
+        requests: dict[int, Request],
         scores: Array,
         framework: Framework,
         want: Want | None,
     ) -> None:
         self._engines, self._scores, self._framework, self._want = engines, scores, framework, want
-        self._requests = {i: request for i, request in enumerate(requests) if request}
+        self._requests = requests
         self.lazy: list[Part] = []
         self.errors: dict[int, Exception] = {}
         self._for_the_best: dict[int, Request] = {}
 
-        together = [i for i, x in self._requests.items() if engines[i].plan and x.forced is None]
-        alone = self._requests.keys() - together if len(together) < len(self._requests) else ()
-        on_cpu = self._left_by_gpus(together)
+        by_backend: defaultdict[str, list[int]] = defaultdict(list)
+        alone, on_cpu = [], []
+        for row, request in requests.items():
+            engine = engines[row]
+            is_plain = engine.plan and request.forced is None
+            (by_backend[engine.backend] if is_plain else alone).append(row)
+        for name, rows in by_backend.items():
+            on_cpu += self._left_by_gpu(name, rows)
         if on_cpu:
-            self.host = self._natively({i: self._requests[i] for i in on_cpu})
-        for row in sorted(alone):
+            self.host = self._natively({i: requests[i] for i in on_cpu})
+        for row in alone:
             try:
                 self._alone(row)
             except Exception as error:
                 self.errors[row] = error
-        for part in [part for part in self.lazy if isinstance(part.outcome.token, np.ndarray)]:
-            self._move_to_host(part)
+        parts, self.lazy = self.lazy, []
+        for part in parts:
+            if isinstance(part.outcome.token, np.ndarray):
+                self._copy_to_host(part)
+            else:
+                self.lazy.append(part)
 
     @functools.cached_property
     def host(self) -> Outcome:
@@ -77,10 +87,10 @@ class Rows:
 
     def joined(self, name: str) -> Array:
         """The "token", "status" or "logprob" of all rows in the scores' framework, with no wait."""
+        if self.lazy and len(self.lazy[0].rows) == len(self._engines):
+            return getattr(self.lazy[0].outcome, name)
         framework, scores = self._framework, self._scores
         parts = [getattr(outcome, name) for _, outcome in self.lazy]
-        if len(parts) == 1 and len(parts[0]) == len(self._engines):
-            return parts[0]
         own = _core.logprobs(self.host, 0)[0] if name == "logprob" else getattr(self.host, name)
         own = (
             framework.tokens(own, scores) if name == "token" else framework.from_numpy(own, scores)
@@ -91,6 +101,13 @@ class Rows:
         places = np.arange(len(own))
         places[lazy] = len(own) + np.arange(len(lazy))
         return framework.join([own, *parts])[framework.from_numpy(places, scores)]
+
+    def token_with(self, *reports: Array) -> Array:
+        """The joined token, such that a GPU which computes it computes all else of the step."""
+        token, (rows, first) = self.joined("token"), self.lazy[0]
+        if len(rows) == len(self._engines) and first.receipt is not None and self._want is None:
+            return token  # a replayed graph's token brings its status along
+        return self._framework.carrying(token, [*reports, *(x.status for _, x in self.lazy)])
 
     def state(self) -> Array:
         """No GPU has a stage with memory."""
@@ -103,29 +120,27 @@ class Rows:
         chosen = np.isin(np.arange(len(self._engines)), list(self._for_the_best))
         return self.host.with_rows(chosen, self._natively(self._for_the_best))
 
-    def _left_by_gpus(self, rows: list[int]) -> list[int]:
-        """Give each GPU those of its rows that it can draw. The others are for the CPU."""
-        names = {self._engines[i].backend for i in rows}
-        if self._want is None or not self._want.weights:
-            for name in sorted(x for x in names if not stays_on_cpu(x, self._framework)):
-                own = [i for i in rows if self._engines[i].backend == name]
-                if not self._on_gpu(own):
-                    own = [i for i in own if self._gpu_for([i], self._joined([i])) in GPUS]
-                    own = own if own and self._on_gpu(own) else []
-                rows = sorted(set(rows).difference(own))
-        return rows
+    def _left_by_gpu(self, name: str, rows: list[int]) -> list[int]:
+        """Give a back end's GPU those of these rows that it can draw. The CPU gets the others."""
+        if stays_on_cpu(name, self._framework) or (self._want and self._want.weights):
+            return rows
+        if self._on_gpu(rows):
+            return []
+        own = [i for i in rows if self._gpu_for([i], self._joined([i])) in GPUS]
+        return list(set(rows).difference(own)) if own and self._on_gpu(own) else rows
 
     def _on_gpu(self, rows: list[int]) -> bool:
         scores, requests = self._scores, [self._requests[i] for i in rows]
         if len(rows) < len(self._engines):
             scores = part_of(scores, self._framework.from_numpy(np.array(rows), scores))
-        plans, want = self._plans(rows), _LOGPROB if self._want else None
+        want = _LOGPROB if self._want else None
         if len(rows) == 1:  # its engine keeps the graph, however many other requests there are
             (own,) = requests
             own = own if own.scores is scores else dataclasses.replace(own, scores=scores)
             outcome = self._engines[rows[0]].replayed(own, want)
         else:
-            replay = shared_replay(self._engines[rows[0]].backend, plans, self._framework.name)
+            name = self._engines[rows[0]].backend
+            replay = shared_replay(name, self._plans(rows), self._framework.name)
             outcome = replay.draw(scores, requests, want is not None) if replay else None
         if outcome is None:
             request = self._joined(rows)
@@ -133,10 +148,10 @@ class Rows:
                 return False
             request.scores, histories = scores, [own.history_as_it_is() for own in requests]
             request.tokens = histories if any(ids is not None for ids in histories) else None
-            outcome = GPUS[name].run_rows(plans, request, want or _TOKEN_ONLY)
+            outcome = GPUS[name].run_rows(self._plans(rows), request, want or _TOKEN_ONLY)
         if self._want and self._want.top:
             self._scores = snapshot(self._scores)
-            for row, plan, own in zip(rows, plans, requests, strict=True):
+            for row, plan, own in zip(rows, self._plans(rows), requests, strict=True):
                 ids = own.history_as_it_is()
                 if isinstance(ids, _core.History):  # it will have moved on by then
                     ids = ids.array(max(len(ids) - plan.reach, 0))
@@ -194,8 +209,7 @@ class Rows:
             engine = engine.on_host()
         self.lazy.append(Part([row], engine.outcome(request, want)))
 
-    def _move_to_host(self, part: Part) -> None:
-        self.lazy = [other for other in self.lazy if other is not part]
+    def _copy_to_host(self, part: Part) -> None:
         if part.outcome.state is not None and self.host.state is None:
             self.host.state = np.full(len(self._engines), np.nan)
         for name, values in vars(part.outcome).items():

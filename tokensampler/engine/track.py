@@ -120,16 +120,22 @@ class Track:
 
     def settle(self) -> None:
         """Wait for the verdict, if there is one. A row that failed gives its token back."""
-        if self.verdict:
-            verdict, position = self.verdict, self.position - 1
-            (token,) = self.ids(position)
-            self.go_back_to(position)
+        if not (verdict := self.verdict):
+            return
+        error: Exception | None = verdict.error()
+        self.verdict = None
+        if error:
+            self.go_back_to(self.position - 1)
+        else:
             try:
-                if error := verdict.error():
-                    raise error
-                self.append_drawn(token, verdict.row)
-            except Exception as error:
-                verdict.errors[verdict.row] = error
+                self.catch_up()
+            except ValueError as refusal:
+                error = failure(str(refusal), [verdict.row])
+                error.__cause__ = refusal
+            except Exception as other:
+                error = other
+        if error is not None:
+            verdict.errors[verdict.row] = error
 
     def catch_up(self) -> None:
         """Read the lazy ids for the controls. Those that a constraint refuses are taken back."""
