@@ -18,6 +18,8 @@ from benchmarks.options import PEERS
 from benchmarks.timing import Timing, race
 from tests.support.tools import missing, need
 
+pytestmark = pytest.mark.slow
+
 
 def run(*arguments, **environment):
     need("c++")

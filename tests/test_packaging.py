@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.tools import missing, need
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[1]
 KERNELS = "backends/gpu/kernels"
 USE = f"""

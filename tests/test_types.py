@@ -10,6 +10,8 @@ import pytest
 import tokensampler as ts
 from tests.support.tools import missing
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import mlx.core as mx
 import numpy as np

@@ -8,7 +8,7 @@ from tests.categorical.paths import assert_same, expected_search, hard_searches,
 from tests.emulator import emulated_device, metal_device
 from tokensampler.backends.metal import search
 
-pytestmark = pytest.mark.usefixtures("unchecked")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked")]
 
 
 def search_workload():

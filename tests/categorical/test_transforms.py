@@ -22,6 +22,8 @@ from tests.categorical.paths import (
 )
 from tests.support.tools import need
 
+pytestmark = pytest.mark.slow
+
 mx = pytest.importorskip("mlx.core")
 
 AXES = [(0, 0), (0, None), (None, 0)]

@@ -12,6 +12,8 @@ from tokensampler.plan import Want
 from tokensampler.reference import arithmetic
 from tokensampler.reference.philox import Key
 
+pytestmark = pytest.mark.slow
+
 UNITS = [-3, -2, -1, 0, 1, 2]
 SHARES = [sign * 10.0**-n for n in (3, 4, 5, 6, 7, 9) for sign in (-1, 1)]
 LAZY_WANTS = [TOKEN_ONLY, Want(mass=True)]

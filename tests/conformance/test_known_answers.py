@@ -9,6 +9,10 @@ from tokensampler.engine.chain import Chain
 from tokensampler.plan import Op, Want
 
 ANSWERS = known_answers.committed()
+CASES = [
+    pytest.param(case, marks=[pytest.mark.quick] if "bfloat16" in case else [])
+    for case in known_answers.CASES
+]
 
 
 def test_every_kind_of_step_has_an_answer():
@@ -17,7 +21,7 @@ def test_every_kind_of_step_has_an_answer():
     assert sorted(ANSWERS) == sorted(known_answers.CASES)
 
 
-@pytest.mark.parametrize("case", known_answers.CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_known_answer(any_backend, case):
     assert known_answers.answer(any_backend, case) == ANSWERS[case]
 

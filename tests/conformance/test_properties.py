@@ -4,6 +4,7 @@ import functools
 
 import hypothesis
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -12,6 +13,8 @@ from tests.conformance import chains, rows
 from tests.conformance.harness import TOKEN_ONLY
 from tokensampler.plan import Status, Want
 from tokensampler.reference.arithmetic import TOP_WEIGHT, to_float32
+
+pytestmark = pytest.mark.slow
 
 SCORES = st.one_of(st.floats(-20, 20, width=32), st.integers(-3, 3).map(float), st.floats(width=32))
 ROWS = st.builds(

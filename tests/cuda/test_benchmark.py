@@ -8,7 +8,7 @@ from tests.conformance.subjects import to_gpu
 
 benchmark = pytest.importorskip("benchmarks.cuda")
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
 
 
 def test_it_prints_a_line_for_each_batch_and_setting(capsys):

@@ -7,6 +7,8 @@ import tokensampler as ts
 from tests.conformance.subjects import to_gpu
 from tokensampler.backends import CUDA
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 
 SCORES = torch.from_numpy(np.random.default_rng(0).standard_normal((4, 3, 300), np.float32))

@@ -12,7 +12,7 @@ from tests.emulator import build, emulated_cuda
 from tests.support.tools import missing
 from tokensampler.backends.cuda import compiler, driver, launcher
 
-pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("unchecked")]
+pytestmark = [pytest.mark.slow, pytest.mark.emulated, pytest.mark.usefixtures("unchecked")]
 
 SCORES = np.random.default_rng(0).standard_normal((3, 100), np.float32)
 

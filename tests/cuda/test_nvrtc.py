@@ -9,6 +9,8 @@ from tokensampler.backends.cuda import compiler, launcher
 from tokensampler.backends.gpu import kernel, sequence
 from tokensampler.backends.gpu.kernel import FORMATS, Kernel, Variant
 
+pytestmark = pytest.mark.slow
+
 KERNELS = [x for x in vars(kernel).values() if isinstance(x, Kernel)]
 VARIANTS = {
     variant.name: variant

@@ -12,6 +12,8 @@ from tests.conformance.subjects import to_gpu
 from tests.emulator import REQUIRE_CUDA, cuda_device
 from tokensampler.backends import CUDA
 
+pytestmark = pytest.mark.quick
+
 torch = pytest.importorskip("torch")
 
 SCORES = 2 * np.random.default_rng(0).standard_normal((2, 3, 5000), np.float32)

@@ -7,6 +7,8 @@ import tokensampler as ts
 from tests.conformance.subjects import to_gpu
 from tests.generation.chains import ALLOWING_2, CHAINS, PROMPT, Refusing, V, giving
 
+pytestmark = pytest.mark.slow
+
 SCORES = 2 * np.random.default_rng(0).standard_normal((4, 6, V), np.float32)
 FIELDS = "token", "status", "logprob", "top_tokens", "top_logprobs", "model_logprob"
 

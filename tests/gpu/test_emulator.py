@@ -7,6 +7,8 @@ from tests.gpu import faults, workloads
 from tokensampler import backends
 from tokensampler.backends.gpu import parity, sequence
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mode", ["address", "thread"])
 def test_sanitizers(name, emulated, mode):

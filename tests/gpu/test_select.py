@@ -12,6 +12,8 @@ from tokensampler.backends.request import Request
 from tokensampler.engine.chain import Chain
 from tokensampler.plan import Want
 
+pytestmark = pytest.mark.slow
+
 LOWEST = np.finfo(np.float32).min
 
 

@@ -12,7 +12,7 @@ from tokensampler import backends
 from tokensampler.backends.gpu import kernel, parity, program
 from tokensampler.operations import Kind, Op
 
-pytestmark = pytest.mark.usefixtures("unchecked")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked")]
 
 SCORES = np.random.default_rng(0).standard_normal((3, 5000), np.float32)
 BFLOAT16 = (SCORES.view(np.uint32) >> 16).astype(np.uint16)

@@ -9,6 +9,8 @@ import tokensampler as ts
 from tests.conformance.rows import bitmask
 from tests.conformance.subjects import to_gpu
 
+pytestmark = pytest.mark.slow
+
 SCORES = 2 * np.random.default_rng(0).standard_normal((5, 5, 4200), np.float32)
 PROMPT = [int(np.argmax(row)) for row in SCORES.reshape(-1, 4200)]
 PLAIN = [

@@ -9,6 +9,8 @@ from tests.emulator import emulated_device
 from tests.gpu import faults
 from tests.gpu.traffic import SETTINGS, flat_rows, traffic
 
+pytestmark = pytest.mark.slow
+
 CUTS = ["k=50", "T=0.7, k=50, p=0.9", "p=0.95", "T=1.5, p=0.95"]
 
 

@@ -27,12 +27,14 @@ def test_ours_passes(framework):
     assert skipped == (["bfloat16 frequencies"] if framework == "numpy" else [])
 
 
+@pytest.mark.slow
 def test_a_mask_that_stops_at_65536_is_caught():
     failures = failed(samplers.short_mask())
     assert {"all mass on id 65,537", "all mass on the last id", "rank 3"} <= failures
     assert "all mass on id 65,535" not in failures
 
 
+@pytest.mark.slow
 def test_a_16_bit_index_is_caught():
     failures = failed(samplers.sixteen_bit_index(), vocab_size=70_000)
     assert {"all mass on id 65,536", "mass shared across 65,536"} <= failures
@@ -40,15 +42,18 @@ def test_a_16_bit_index_is_caught():
 
 
 @pytest.mark.parametrize("broken", [samplers.float32_cdf, samplers.clamped_float32_cdf])
+@pytest.mark.slow
 def test_a_float32_cdf_is_caught(broken):
     assert "the tail's frequency" in failed(broken(), vocab_size=32_000)
 
 
+@pytest.mark.slow
 def test_a_float64_cdf_passes():
     assert not failed(samplers.inverse_cdf(), vocab_size=70_000)
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_no_false_alarms(seed):
     assert not failed(samplers.inverse_cdf(seed=seed), vocab_size=16 + seed)
 

@@ -14,6 +14,8 @@ from tests.support.tiny_models import save_tiny_llama
 from tokensampler import __version__, backends
 from tokensampler.cli import check, main, timing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):

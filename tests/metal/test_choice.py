@@ -11,6 +11,8 @@ from tests.emulator import REQUIRE_METAL, emulated_device, metal_device
 from tests.gpu import faults
 from tokensampler.backends.metal import device
 
+pytestmark = pytest.mark.slow
+
 mx = pytest.importorskip("mlx.core")
 
 SCORES = np.random.default_rng(0).standard_normal((3, 100), np.float32)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 mx = pytest.importorskip("mlx.core")
 
 from tests.categorical.test_metal import search_workload  # noqa: E402

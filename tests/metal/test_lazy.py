@@ -17,7 +17,7 @@ from tokensampler.backends.metal import device
 
 mx = pytest.importorskip("mlx.core")
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("gpu")]
 
 SCORES = 2 * np.random.default_rng(0).standard_normal((2, 3, 5000), np.float32)
 HISTORY = np.random.default_rng(1).integers(4990, 4995, (2, 50))

@@ -18,7 +18,7 @@ from tests.emulator.overlap import watched  # noqa: E402
 from tokensampler.arrays.tracing import is_scheduled  # noqa: E402
 from tokensampler.cli.timing import made_up_tokenizer  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 
 SIZE, STEPS = 300, 8
 THINK, FAVOURITE = SIZE - 3, 65

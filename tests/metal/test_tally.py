@@ -6,6 +6,8 @@ from tests.metal.test_overlap import STEPS, pipelined
 from tokensampler.drop_in import sampler as drop_in
 from tokensampler.drop_in.tally import Tally
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.usefixtures("gpu")
 def test_tokens_are_counted_without_a_stall(monkeypatch):

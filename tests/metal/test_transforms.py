@@ -13,7 +13,7 @@ from tokensampler.arrays.tracing import is_traced
 
 mx = pytest.importorskip("mlx.core")
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 
 SCORES = np.random.default_rng(0).standard_normal((4, 2, 300), np.float32)
 CHAINS = {

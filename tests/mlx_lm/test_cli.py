@@ -142,6 +142,7 @@ def test_a_missing_extra_is_named(run, monkeypatch, argv):
     assert_one_line(run(*argv), "pip install 'tokensampler[mlx]'")
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_causes_no_traceback(model_folder):
     command = [sys.executable, "-m", "tokensampler", "generate", "hello", "--model", model_folder]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,8 +1,12 @@
 import json
 
+import pytest
+
 from tests.mlx_lm.loops import PROMPT, expected
 from tests.mlx_lm.processes import python, two_ranks
 from tests.mlx_lm.rank import SAMPLER
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_ranks_pick_the_same_tokens_without_exchanging_them(lm, model_folder, tmp_path):

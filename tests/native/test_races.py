@@ -13,6 +13,8 @@ from tokensampler.backends import HostBackend
 from tokensampler.engine.chain import Chain
 from tokensampler.plan import Op, Want
 
+pytestmark = pytest.mark.slow
+
 SIZE = 3001
 CHAINS = [
     [],

@@ -6,6 +6,8 @@ from benchmarks import llama_cpp as lc
 from tests.peers.compare import ROUNDING, assert_same, distance, likely_history, softmax
 from tests.support.tools import missing
 
+pytestmark = pytest.mark.slow
+
 # A stage that needs probabilities follows a top-k, as it does in llama.cpp's own chain. Over a
 # whole row, llama.cpp's float32 running sum loses enough of the tail to move the edge of a cut.
 K, TOP_K = ts.TopK(200), lc.top_k(200)

@@ -17,7 +17,13 @@ def recorded(kind):
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # openai's text completions
-@pytest.mark.parametrize("name", sorted({*CASES, *(name for name in ANSWERS if " " not in name)}))
+SEEDED = [
+    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("commands.serve") else [])
+    for name in sorted({*CASES, *(name for name in ANSWERS if " " not in name)})
+]
+
+
+@pytest.mark.parametrize("name", SEEDED)
 def test_a_seed_gives_the_released_tokens(name):
     assert plain(CASES[name]()) == ANSWERS[name]
 

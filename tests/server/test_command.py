@@ -17,6 +17,8 @@ from tests.server.clients import error_of, watched
 from tests.server.models import A
 from tokensampler.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def serve(capsys):

@@ -153,6 +153,7 @@ def test_a_slow_answer_is_no_stall_but_a_trickle_of_bytes_is(guarded):
             pytest.fail("the connection was kept")
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped(guarded):
     def dropped():
         return guarded.server.log.read_bytes().count(b"A client has left")

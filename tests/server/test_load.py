@@ -1,8 +1,12 @@
 import signal
 import subprocess
 
+import pytest
+
 from benchmarks.server import REQUESTS, TOKENS, VARIANTS, Tally, body, load
 from tests.server.clients import wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def memory(client):

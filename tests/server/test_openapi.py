@@ -13,6 +13,8 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 from tests.server.clients import wait_until
 from tests.server.recording import HELLO, TOOLS
 
+pytestmark = pytest.mark.slow
+
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 
 

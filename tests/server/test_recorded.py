@@ -9,6 +9,8 @@ from tests.server import recording
 from tests.server.clients import ENDLESS, Client, error_of, response_on, wait_until, watched
 from tests.server.recording import RECORDED, SERVERS, TEXT
 
+pytestmark = pytest.mark.slow
+
 
 def assert_as_recorded(client, name):
     bodies = [body for body in recording.requests(name) for _ in range(2)]
