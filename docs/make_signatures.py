@@ -14,7 +14,7 @@ HEAD = """\
 # Signatures
 
 These are the public names, with their docstrings. Other modules may change between versions.
-`tokensampler.vllm` is in [its reference](vllm-reference.md).
+`tokensampler.vllm` is in [its reference](vllm.md).
 `python docs/make_signatures.py` writes this page.
 """
 # The package makes these, so their constructors are not public.
