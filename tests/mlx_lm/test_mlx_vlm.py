@@ -120,7 +120,7 @@ def test_proposals_pick_among_a_drafter_s_candidates():
 
 def test_the_manual_names_the_drafters_that_do_not_tell_the_position():
     drafters = {"dflash": "DFlash", "mtp": "MTP", "eagle3": "EAGLE-3"}
-    manual = (ROOT / "docs" / "mlx-lm-reference.md").read_text(encoding="utf-8").splitlines()
+    manual = (ROOT / "docs" / "mlx-lm.md").read_text(encoding="utf-8").splitlines()
     for module, name in drafters.items():
         tells = "sample_target" in inspect.getsource(vlm(f"speculative.{module}"))
         (line,) = (line for line in manual if line.startswith("|") and name in line)
