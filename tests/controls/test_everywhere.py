@@ -182,3 +182,10 @@ def test_transformers_with_drafts_and_batches(sampler):
     for more in {"assistant_model": tiny_model(1, SIZE)}, {"prompt_lookup_num_tokens": 3}:
         output = hf.generate(model, sampler, **options, **more)
         assert output[0, len(PROMPTS[0]) :].tolist() == wanted[0]
+
+
+@pytest.mark.parametrize("sampler", [everything(False), ts.Sampler(repetition_penalty=2)])
+def test_a_batch_of_no_sequences(sampler):
+    scores, tokens = np.zeros((0, 3, SIZE)), np.zeros((0, 3), int)
+    assert sampler.score(scores, tokens).logprob.shape == (0, 3)
+    assert sampler.draw(scores[:, 0], tokens=tokens, logprobs=2).top_tokens.shape == (0, 2)

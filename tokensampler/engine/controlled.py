@@ -48,7 +48,7 @@ def shares(
     request = dataclasses.replace(
         request, mask=words, forced=forced if (forced >= 0).any() else None
     )
-    if len(engines) == 1:
+    if len(engines) == 1 or not tracks:
         return [Share(engines[0], np.ones(len(tracks), bool), request)]
 
     thinking = np.array([bool(track and track.is_thinking) for track in tracks])
@@ -100,7 +100,7 @@ def of_call(engines: Sequence[Engine], request: Request) -> list[Share]:
     )
     if request.seed is None:  # one for both chains
         request.seed, request.unseeded = request.framework.fresh_seed(), True
-    found = [share for share in shares(engines, tracks, request) if share.rows.any()]
+    found = [x for x in shares(engines, tracks, request) if x.rows.any() or not tracks]
     return found if len(shape) == 2 else [_without_rows(share) for share in found]
 
 

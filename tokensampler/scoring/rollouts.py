@@ -87,9 +87,9 @@ class Rollouts:
             request.generated, real = request.position, self.real[:, t].tolist()
             if chain.hooks and len(self.engines) == 1:  # they see the ids with their padding
                 request.tokens = self._ids_by_place[:, : t - length]
-            elif tracks:
+            elif follows:
                 request.tokens = [track.text for track in tracks]
-            if is_controlled and count:
+            if is_controlled:
                 live = [x if is_real else None for x, is_real in zip(tracks, real, strict=True)]
                 found = controlled.shares(self.engines, live, request)
             else:
