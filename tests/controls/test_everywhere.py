@@ -189,3 +189,10 @@ def test_a_batch_of_no_sequences(sampler):
     scores, tokens = np.zeros((0, 3, SIZE)), np.zeros((0, 3), int)
     assert sampler.score(scores, tokens).logprob.shape == (0, 3)
     assert sampler.draw(scores[:, 0], tokens=tokens, logprobs=2).top_tokens.shape == (0, 2)
+
+
+def test_score_pays_no_heed_to_the_positions_of_padding():
+    sampler = ts.Sampler(thinking=ts.Thinking(THINKER, budget=0))
+    tokens, position = [[-1, END]], [[9, 0]]
+    scored = sampler.score(np.zeros((1, 2, SIZE)), tokens, prompt=PROMPTS[0], position=position)
+    assert scored.logprob.tolist() == [[0, 0]]  # the end marker was forced

@@ -119,7 +119,8 @@ class Rollouts:
         """A sequence that starts at a later position has that many generated ids in its prompt."""
         ids, grammar = self._prompts[row], self._grammars[row]
         ids = np.minimum(ids[ids >= 0], _NO_TOKEN - 1).tolist()
-        generated = int(self._keys[2][row, 0]) if grammar is None and self.real.size else 0
+        positions = self._keys[2][row, self.real[row]]
+        generated = int(positions[0]) if grammar is None and len(positions) else 0
         start = max(len(ids) - generated, 0)
         track = Track(ids[:start], self.engines[0].chain, grammar)
         track.append(ids[start:])
