@@ -95,8 +95,9 @@ class _BatchStep:
 
     def _requests(self, mask: Array) -> dict[int, Request]:
         generations, scores = self._generations, self._scores
-        for_cuda = mask is not None and any(x._engine.backend == "cuda" for x in generations)
-        masks = masks_for_rows(mask, len(generations), scores.shape[1], for_cuda)
+        masks: Sequence[Array] = [None] * len(generations)
+        if mask is not None:
+            masks = masks_for_rows(mask, *scores.shape, _reader_of_masks(generations))
         requests = {}
         for row, generation in enumerate(generations):
             try:
@@ -175,6 +176,13 @@ class _BatchStep:
         elif self._errors:
             result.errors = self._settle()
         return result
+
+
+def _reader_of_masks(generations: Sequence[Generation]) -> str:
+    """Controls need masks on the host, and a row's slice would queue behind the forward pass."""
+    if any(x._track.controls for x in generations):
+        return "cpu"
+    return "cuda" if any(x._engine.backend == "cuda" for x in generations) else "auto"
 
 
 def _check(generations: Sequence[Generation], scores: Array) -> Framework:

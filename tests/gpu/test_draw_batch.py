@@ -94,3 +94,10 @@ def test_a_gpu_that_is_given_scores_on_the_host_reports_the_best_tokens(gpu):
         return [getattr(result, name).tolist() for name in FIELDS]
 
     assert reports(gpu.name) == reports("cpu")
+
+
+def test_a_bad_mask_on_the_gpu_fails_the_call_and_not_a_row(gpu):
+    generation = ts.Sampler(stages=CHAINS["hook"], backend=gpu.name).start(PROMPT)
+    scores = to_gpu(gpu.name, SCORES[0, :1])
+    with pytest.raises(TypeError, match="bitmask"):
+        ts.draw_batch([generation], scores, mask=scores)

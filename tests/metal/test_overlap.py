@@ -153,6 +153,14 @@ def test_a_loop_on_draw_batch_never_stalls(names):
     assert found == own_loop(names, "cpu")[0] != own_loop(["none"] * len(names), "cpu")[0]
 
 
+def test_controls_read_a_mask_of_mlx_without_a_stall():
+    sampler = ts.Sampler(stages=[EvenAfterOdd()], seed=0)
+    generations = [sampler.start([1], stream=row) for row in range(2)]
+    mask = mx.array(np.full((2, SIZE // 32 + 1), 0x0F0F_0F0F, np.int32))
+    tokens, queue = pipelined(lambda x, _: ts.draw_batch(generations, x, mask=mask).token, 2)
+    assert queue.stalls() == [] and (np.array(tokens) % 8 < 4).all()
+
+
 def test_that_loop_stalls_if_it_reads_the_errors_of_the_step_being_built():
     _, queue = own_loop(["grammar"], "auto", wait=lambda draw: draw.errors)
     assert [wait.passes for wait in queue.stalls()] == list(range(3, STEPS))

@@ -5,23 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array, adopted, framework_of
+from tokensampler.arrays import Array, adopted, dtype_name, framework_of
 from tokensampler.backends.request import bitmask, refuse_flags, table
 from tokensampler.engine.choice import stays_on_cpu
 
 
-def masks_for_rows(mask: Array, rows: int, size: int, for_cuda: bool) -> Sequence[Array]:
-    """None, or a one-dimensional bitmask over `size` ids, for each row."""
-    if mask is None:
-        return [None] * rows
+def masks_for_rows(mask: Array, rows: int, size: int, backend: str) -> Sequence[Array]:
+    """None, or a one-dimensional bitmask over `size` ids, for each row.
+
+    A mask stays on its device only if this back end can read it there.
+    """
     if isinstance(mask, int):
         raise TypeError("mask must be an int32 array, or a list of them, but holds Python integers")
     if isinstance(mask, list | tuple):
-        masks = [own if own is None else masks_for_rows(own, 1, size, for_cuda)[0] for own in mask]
+        masks = [own if own is None else masks_for_rows(own, 1, size, backend)[0] for own in mask]
     else:
         mask = adopted(mask)
         framework = framework_of(mask, "mask")
-        if not framework.is_lazy(mask) or stays_on_cpu("cuda" if for_cuda else "auto", framework):
+        is_lazy = framework.is_lazy(mask) and not stays_on_cpu(backend, framework)
+        if not is_lazy or dtype_name(mask) not in ("int32", "uint32"):
             mask = _plain(bitmask(mask), size)
         if len(mask.shape) not in (1, 2):
             raise ValueError(f"mask must be [words] or [rows, words], but is {tuple(mask.shape)}")
