@@ -56,8 +56,8 @@ class BatchDraw(Draw[ArrayT]):
     first read, which waits for that step. `state` is NaN for a row whose chain has no memory.
 
     Attributes:
-        errors: the exception of each row that failed, by its index. Its generation has not moved,
-            and its token is 0.
+        errors: the exception of each row that failed, by its index. Its generation has not moved.
+            Its token is 0, unless a GPU had drawn another before the failure was known.
     """
 
     errors: dict[int, Exception] = dataclasses.field(default_factory=dict)
