@@ -16,13 +16,13 @@ def recorded(kind):
     return [name.partition(" ")[2] for name in ANSWERS if name.startswith(f"{kind} ")]
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # openai's text completions
 SEEDED = [
     pytest.param(name, marks=[pytest.mark.slow] if name.startswith("commands.serve") else [])
     for name in sorted({*CASES, *(name for name in ANSWERS if " " not in name)})
 ]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # openai's text completions
 @pytest.mark.parametrize("name", SEEDED)
 def test_a_seed_gives_the_released_tokens(name):
     assert plain(CASES[name]()) == ANSWERS[name]
