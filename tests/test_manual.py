@@ -1,16 +1,19 @@
-"""The manual's generated page is current."""
+"""What is generated in the manual is current."""
 
 import runpy
+
+import pytest
 
 from tests.support.tools import missing
 from tests.test_examples import ROOT
 
 
-def test_the_signatures_are_current():
-    script = runpy.run_path(str(ROOT / "docs" / "make_signatures.py"))
+@pytest.mark.parametrize("name", ["make_signatures", "make_table"])
+def test_the_page_is_current(name):
     try:
+        script = runpy.run_path(str(ROOT / "docs" / f"{name}.py"))
         page = script["page"]()
     except ModuleNotFoundError as error:
         missing(error.name)
     written = script["PAGE"].read_text(encoding="utf-8")
-    assert written == page, "run `python docs/make_signatures.py`"
+    assert written == page, f"run `python -m docs.{name}`"
