@@ -54,8 +54,9 @@ class Generation:
         grammar: Constraint | None,
     ) -> None:
         self._sampler, self._prompt, self._stream, self._grammar = sampler, prompt, stream, grammar
-        # Forks share this list. So if there is no seed yet, all get the one that the first takes.
-        self._seed = [seed]
+        # Forks share this list, and use its first entry. If there is no seed yet, the first to step
+        # appends one, so they agree even if several threads do that at once.
+        self._seed = [] if seed is None else [seed]
         self._track = Track(prompt, engines[0].chain, grammar)
         self._reads_ids = bool(self._track.controls) or engines[0].decides_on_host
         self._has_memory = any(engine.chain.memory for engine in engines)
@@ -88,7 +89,7 @@ class Generation:
     @property
     def seed(self) -> int | None:
         """Without one, the first step takes it from the scores' framework. Until then, None."""
-        return self._seed[0]
+        return self._seed[0] if self._seed else None
 
     @property
     def stream(self) -> int:
@@ -327,9 +328,8 @@ class Generation:
         if self._reads_ids or track.verdict:
             track.text.read_behind(framework, scores)
             track.settle()
-        seed = self._seed[0]
-        if seed is None:
-            seed = self._seed[0] = framework.fresh_seed()
+        if not self._seed:
+            self._seed.append(framework.fresh_seed())
         text, states, hidden, forced = track.text, track.states[0], 0, None
         if track.controls:
             mask, token = track.allowed(mask, scores.shape[-1], row)
@@ -340,7 +340,7 @@ class Generation:
                 text, hidden = (text, 0) if chain else track.answer()
         position, history = track.position, text if self._engine.reads_history else None
         return Request(
-            scores, framework, seed, self._stream, position, history, mask, states[-1],
+            scores, framework, self._seed[0], self._stream, position, history, mask, states[-1],
             position - hidden, None, forced,
         )  # fmt: skip
 

@@ -9,6 +9,7 @@ import pytest
 
 import tokensampler as ts
 from tests.generation.chains import CHAINS, PROMPT, V, expected, model, oracle, run, scores_for
+from tokensampler.arrays import NUMPY
 
 MASKS = list(np.random.default_rng(0).integers(0, 2**32, (24, V // 32), np.uint32))
 each_chain = pytest.mark.parametrize("stages", CHAINS.values(), ids=CHAINS)
@@ -121,6 +122,19 @@ def test_forks_made_before_the_first_step_share_the_seed_that_one_takes():
     generation = ts.Sampler().start(PROMPT)
     forks = generation.fork(), generation.fork(seed=1)
     assert run(forks[0], 9) == run(generation, 9) != run(forks[1], 9)
+
+
+def test_forks_that_take_their_first_steps_at_once_agree_on_the_seed(monkeypatch):
+    generation = ts.Sampler().start(PROMPT)
+    fork = generation.fork()
+
+    def overtaken():  # as by another thread
+        monkeypatch.setattr(NUMPY, "fresh_seed", lambda: 1)
+        run(fork, 1)
+        return 2
+
+    monkeypatch.setattr(NUMPY, "fresh_seed", overtaken)
+    assert run(generation, 9) == run(fork, 8) == expected(ts.Sampler(seed=1), 9)
 
 
 def test_append_takes_an_id_a_list_or_an_array(framework):
