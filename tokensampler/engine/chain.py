@@ -8,12 +8,13 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import NUMPY, Array, Tensor, find_framework, snapshot, to_numpy
+from tokensampler.arrays import NUMPY, Array, to_numpy
 from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
 from tokensampler.backends.text import Text, is_texts
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine.choice import Choice, choice, host_of
+from tokensampler.engine.hooks import call_hook
 from tokensampler.operations import Kind, Op
 from tokensampler.plan import UNLIMITED, Outcome, Plan, Step, Want
 from tokensampler.stages.base import Stage
@@ -97,7 +98,7 @@ class Chain:
                 faults = _either(status, faults, request)
             else:
                 scores = request.framework.float32_copy(request.scores)
-            scores = _call_hook(hook, scores, request)
+            scores = call_hook(hook, scores, request)
             request = dataclasses.replace(request, scores=scores, host=None)
         plan = self.plans[-1]
         runner, request = _choose(backend, plan, request, want)
@@ -200,46 +201,3 @@ def _either(status: Any, earlier: Any, request: Request) -> Any:
     # Under mx.vmap, MLX's | is wrong if only one of its operands is mapped.
     both = request.framework.join([status[None], earlier[None]])
     return both[0] | both[1]
-
-
-def apply_hook(hook: Hook, tokens: Any, scores: Array) -> Any:
-    """`hook(tokens, scores)`, with the cure if it fails for being one of transformers' own."""
-    try:
-        return hook(tokens, scores)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        if not type(hook).__module__.startswith("transformers."):
-            raise
-        raise TypeError(
-            f"{type(hook).__name__} failed ({error}). It takes only torch ids [rows, length] and "
-            "scores [rows, V]: tokensampler.hf.wrap(processor) gives it those"
-        ) from error
-
-
-def _ids_for_a_hook(request: Request, scores: Array) -> Array:
-    """The history beside the scores, as a copy in case the hook writes to it."""
-    framework, tokens = request.framework, cast(Array, request.tokens)
-    if isinstance(request.tokens, Text):
-        tokens = request.tokens.on_device(framework, scores)
-    elif is_texts(request.tokens):
-        tokens = history([text.history().array() for text in request.tokens])
-    if tokens is None or (framework.name == "mlx" and find_framework(tokens) is framework):
-        return snapshot(tokens)
-    if getattr(tokens, "is_cuda", False) and tokens.device == getattr(scores, "device", None):
-        return cast(Tensor, tokens).long().clone()
-    return framework.from_numpy(history(tokens).copy(), scores)
-
-
-def _call_hook(hook: Hook, scores: Array, request: Request) -> Array:
-    framework, shape = request.framework, tuple(scores.shape)
-    result = apply_hook(hook, _ids_for_a_hook(request, scores), scores)
-    if getattr(find_framework(result), "name", None) != framework.name:
-        raise TypeError(
-            f"the hook {hook!r} must return a {framework.name} array, "
-            f"but returned {type(result).__name__}"
-        )
-    if tuple(result.shape) != shape:
-        raise ValueError(
-            f"the hook {hook!r} must return scores of shape {shape}, "
-            f"but returned {tuple(result.shape)}"
-        )
-    return result
