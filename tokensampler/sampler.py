@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
-from tokensampler.arrays import Array, adopted, checked_framework, dtype_name, part_of, tokens_like
+from tokensampler.arrays import Array, adopted, checked_framework, part_of, tokens_like
 from tokensampler.backends.request import Request, key_part, one_key, warn_if_positions_share
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine import controlled
@@ -617,12 +617,10 @@ class Sampler:
 
 def _last_position(scores: Array) -> Array:
     scores = adopted(scores)
-    framework = new_request(scores).framework
+    checked_framework(scores)
     if len(scores.shape) < 3 or scores.shape[-2] == 0:
         raise ValueError(
             "last=True takes the last position of scores [batch, positions, V], "
             f"but their shape is {tuple(scores.shape)}"
         )
-    if framework.name == "mlx" and dtype_name(scores) == "float64":
-        scores = framework.float32_copy(scores)  # a GPU cannot even slice float64
     return part_of(scores, np.s_[..., -1, :])

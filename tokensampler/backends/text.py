@@ -42,9 +42,10 @@ class Text:
         self.pending: list[tuple[LazyIds, int]] = []  # an array, and the id's place in it
         self._on_device: Array = None  # some of the first ids, as `on_device` last gave them
 
-    def copy_from(self, other: "Text") -> None:
-        self.known.extend(other.known.array().tolist())
-        self.pending, self._on_device = other.pending.copy(), other._on_device
+    def copy(self) -> "Text":
+        other = Text(self.known.array().tolist())
+        other.pending, other._on_device = self.pending.copy(), self._on_device
+        return other
 
     def append_lazy(self, ids: LazyIds, place: int) -> None:
         self.pending.append((ids, place))

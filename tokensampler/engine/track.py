@@ -42,8 +42,7 @@ class Track:
 
     def copy(self) -> "Track":
         other = copy.copy(self)
-        other.text, other._answer = Text(()), None
-        other.text.copy_from(self.text)
+        other.text, other._answer = self.text.copy(), None
         other.controls = None if self.controls is None else self.controls.copy()
         other.states = [states.copy() for states in self.states]
         return other

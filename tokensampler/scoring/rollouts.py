@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokensampler.arrays import Array, Tensor, dtype_name, part_of
+from tokensampler.arrays import Array, Tensor, checked_framework, dtype_name, part_of
 from tokensampler.backends.request import Request, bitmask, check_spans, history, key_part, table
 from tokensampler.engine import controlled
 from tokensampler.engine.controlled import Share
-from tokensampler.engine.engine import PLAIN, Engine, new_request
+from tokensampler.engine.engine import PLAIN, Engine
 from tokensampler.engine.track import Track
 from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
 from tokensampler.scoring.kept import KeptIds, on_host, without_cuts
@@ -41,7 +41,7 @@ class Rollouts:
             if mask is not None or grammar is not None:
                 raise ValueError("kept= already holds what mask= and grammar= left: pass it alone")
             engines = without_cuts(engines)
-        self.engines, self.framework = [x.on_host() for x in engines], new_request(scores).framework
+        self.engines, self.framework = [x.on_host() for x in engines], checked_framework(scores)
         self._plain = self.engines[0].with_parts(chain=PLAIN)
         self.given_scores, self.shape = scores, tuple(scores.shape[:-1])
         self._read(scores, tokens is not None)
@@ -139,18 +139,16 @@ class Rollouts:
         return Request(scores, self.framework, 0, given=self.tokens_at(t), host=host)
 
     def _read(self, scores: Array, has_tokens: bool) -> None:
-        rank, name = len(scores.shape), self.framework.name
+        rank = len(scores.shape)
         if rank > 3 or (has_tokens and rank < 2):
             raise ValueError(
                 "scores must be [sequences, positions, V] or [positions, V], "
                 f"but their shape is {tuple(scores.shape)}"
             )
         in_place = dtype_name(scores) in ("float32", "float16", "bfloat16")
-        if name == "torch":
+        if self.framework.name == "torch":
             tensor: Tensor = scores
             scores, in_place = tensor.detach(), in_place and tensor.is_cpu
-        elif name == "mlx" and not in_place:  # a GPU cannot even slice float64
-            scores, in_place = self.framework.float32_copy(scores), True
         # Without tokens, the rows of [rows, V] are sequences at one position, as in a draw.
         axes = ((None, None), (None,) if has_tokens else (slice(None), None), ())[rank - 1]
         self.scores = part_of(scores, axes) if axes else scores
