@@ -97,7 +97,7 @@ class _BatchStep:
         generations, scores = self._generations, self._scores
         masks: Sequence[Array] = [None] * len(generations)
         if mask is not None:
-            masks = masks_for_rows(mask, *scores.shape, _reader_of_masks(generations))
+            masks = masks_for_rows(mask, len(masks), scores.shape[1], _reader_of_masks(generations))
         requests = {}
         for row, generation in enumerate(generations):
             try:
@@ -159,8 +159,8 @@ class _BatchStep:
             filled(result, rows.best(), scores, logprobs)
         else:
             status = rows.joined("status")
-            logprob = [] if logprobs is None else [rows.joined("logprob")]
-            result = BatchDraw(rows.token_with(status, *logprob), status, rows.state(), *logprob)
+            logprob = None if logprobs is None else rows.joined("logprob")
+            result = BatchDraw(rows.token_with(status, logprob), status, rows.state(), logprob)
             if logprobs is not None:
                 best = functools.cache(lambda: make_draw(rows.best(), scores, logprobs))
                 result._defer("top_tokens", lambda: best().top_tokens)

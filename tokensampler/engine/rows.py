@@ -57,7 +57,8 @@ class Rows:
         self._for_the_best: dict[int, Request] = {}
 
         by_backend: defaultdict[str, list[int]] = defaultdict(list)
-        alone, on_cpu = [], []
+        alone: list[int] = []
+        on_cpu: list[int] = []
         for row, request in requests.items():
             engine = engines[row]
             is_plain = engine.plan and request.forced is None
@@ -102,12 +103,13 @@ class Rows:
         places[lazy] = len(own) + np.arange(len(lazy))
         return framework.join([own, *parts])[framework.from_numpy(places, scores)]
 
-    def token_with(self, *reports: Array) -> Array:
+    def token_with(self, status: Array, logprob: Array | None) -> Array:
         """The joined token, such that a GPU which computes it computes all else of the step."""
         token, (rows, first) = self.joined("token"), self.lazy[0]
-        if len(rows) == len(self._engines) and first.receipt is not None and self._want is None:
+        if len(rows) == len(self._engines) and first.receipt is not None and logprob is None:
             return token  # a replayed graph's token brings its status along
-        return self._framework.carrying(token, [*reports, *(x.status for _, x in self.lazy)])
+        reports = [status, logprob, *(outcome.status for _, outcome in self.lazy)]
+        return self._framework.carrying(token, [x for x in reports if x is not None])
 
     def state(self) -> Array:
         """No GPU has a stage with memory."""
