@@ -1,13 +1,11 @@
 """The rows, settings and histories that are measured, and how a row reaches a contestant."""
 
 import numpy as np
-import torch
 
 import tokensampler as ts
 from benchmarks.options import Options
-from benchmarks.real_rows import SMOLLM, XLMR, real_rows
+from benchmarks.real_rows import real_rows
 
-MODELS = {"xlm-roberta-base": XLMR, "SmolLM2-135M": SMOLLM}
 USUAL = "T=0.7, k=50, p=0.9"
 SETTINGS = {
     "greedy": [ts.Temperature(0)],
@@ -16,26 +14,12 @@ SETTINGS = {
     "T=0.8": [ts.Temperature(0.8)],
     "p=0.95": [ts.TopP(0.95)],
     "T=1.5, p=0.95": [ts.Temperature(1.5), ts.TopP(0.95)],
-    "k=50": [ts.TopK(50)],
-    "k=1000": [ts.TopK(1000)],
 }
 _HUGE_PAGE = 2 << 20
 
 
-def model_rows(options: Options, model: str = XLMR) -> np.ndarray:
+def model_rows(options: Options, model: str) -> np.ndarray:
     return real_rows(model)[:, : options.size(None, 1500)]
-
-
-def synthetic_rows(options: Options) -> dict[str, np.ndarray]:
-    """Rows that defeat shortcuts, as long as xlm-roberta-base's."""
-    real = model_rows(options)[::8]
-    rng = np.random.default_rng(0)
-    return {
-        "flat": rng.standard_normal(real.shape, np.float32),
-        "all-equal": np.zeros_like(real),
-        "ascending": np.tile(np.linspace(-10, 10, real.shape[1], dtype="f"), (len(real), 1)),
-        "mostly masked": np.where(rng.random(real.shape) < 0.01, real, np.float32("-inf")),
-    }
 
 
 def text_like_history(rows: np.ndarray, length: int) -> np.ndarray:
@@ -47,33 +31,18 @@ def text_like_history(rows: np.ndarray, length: int) -> np.ndarray:
     return history
 
 
-def banned_phrases(history: np.ndarray) -> list[list[int]]:
-    """1,000 phrases of one to four of the history's tokens."""
-    rng = np.random.default_rng(0)
-    return [rng.choice(history, rng.integers(1, 5)).tolist() for _ in range(1000)]
-
-
 class Feed:
     """Writes batch after batch of `rows` into one buffer, `scores`, as a model would."""
 
-    def __init__(self, rows: np.ndarray, batch: int = 1, memory: np.ndarray | None = None) -> None:
+    def __init__(self, rows: np.ndarray, batch: int = 1) -> None:
         size = batch * rows[0].nbytes
-        if memory is None:
-            # Where a buffer lies decides how much of it the cache can hold. So it starts on a huge
-            # page, and all the contestants of a race share it.
-            memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
-            memory = memory[-memory.ctypes.data % _HUGE_PAGE :]
-        self._rows, self._bytes = rows, memory[:size]
+        # Where a buffer lies decides how much of it the cache can hold. So it starts on a huge
+        # page, and all the contestants of a race share it.
+        memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+        self._rows, self._bytes = rows, memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
         self.scores = self._bytes.view(rows.dtype).reshape(batch, -1)
 
     def load(self, index: int) -> None:
         for i, row in enumerate(self.scores, index * len(self.scores)):
             row[:] = self._rows[i % len(self._rows)]
         self._bytes.max()  # the copy's source has pushed some of it out of the cache
-
-    def rounded(self, dtype: torch.dtype) -> tuple["Feed", "Feed"]:
-        """The rows rounded to a 16-bit type: as its bits, and as float32 again."""
-        rows = torch.tensor(self._rows).to(dtype)
-        bits, widened = rows.view(torch.int16).numpy(), rows.float().numpy()
-        batch = len(self.scores)
-        return Feed(bits, batch, self._bytes), Feed(widened, batch, self._bytes)

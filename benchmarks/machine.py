@@ -1,15 +1,16 @@
-"""What the figures were measured on, and how."""
+"""What the figures were measured on, and what holds for all of them."""
 
 import os
 import platform
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
-import tokensampler as ts
-from benchmarks import llama_cpp, max_pass, report
+from benchmarks import llama_cpp, report
 from benchmarks.options import Options
+
+PACKAGES = "tokensampler", "numpy", "torch", "transformers", "trl", "mlx", "mlx-lm", "llguidance"
 
 
 def processor() -> str:
@@ -27,23 +28,25 @@ def mlx_device() -> str:
     return "GPU" if mx.default_device() == mx.gpu else "CPU"
 
 
-def describe(options: Options) -> None:
-    packages = "numpy", "torch", "transformers", "mlx", "mlx-lm"
-    versions = [f"{package} {version(package)}" for package in packages]
-    if "llama.cpp" in options.peers:
-        versions.append(f"llama.cpp {llama_cpp.version()}")
+def describe(command: str, options: Options) -> None:
+    versions = {name: each.version for name in PACKAGES for each in distributions(name=name)}
+    if llama_cpp.available():
+        versions["llama.cpp"] = llama_cpp.version()
     report.paragraph(
-        f"{processor()}, {os.cpu_count()} cores, {platform.system()}. "
-        f"Python {platform.python_version()}, tokensampler {ts.__version__} (CPU back end), "
-        f"{', '.join(versions)}. MLX's figures are of its {mlx_device()} back end."
+        f"This page is the output of `{command}`, which `make bench` sets up and runs. "
+        "[Speed](speed.md) explains what a call costs, and the misses."
     )
     report.paragraph(
-        "Every call is made from Python, on one thread unless a table says otherwise. Contestants "
-        "take turns on the same rows. Before each call the scores are written and read once, so "
-        "they are in the cache as far as they fit, for every contestant and the max pass alike. "
-        "One max pass is the faster of NumPy's `max` and a native loop of "
-        f"{max_pass.vector_bits()}-bit vectors. llama.cpp's time includes filling its candidate "
-        "array, natively. mlx-lm's leaves out the log-softmax that its loop runs first."
+        f"{processor()}, {os.cpu_count()} cores, {platform.system()}, Python "
+        f"{platform.python_version()}, {', '.join(map(' '.join, versions.items()))}."
+    )
+    report.paragraph(
+        "Contestants take turns in one run, and a time is a median unless it is called a mean. "
+        "Trust the ratios more than the times, though on a shared machine even they move by a "
+        "fifth from run to run. A target stands in brackets beside its figure. Calls are made from "
+        "Python, and torch and tokensampler get one thread. Real rows are float32 scores from "
+        "xlm-roberta-base (250,002 ids) and SmolLM2-135M (49,152), written and read once before "
+        "each call, so that they are in the cache as far as they fit."
     )
     if options.quick:
-        report.paragraph("**A quick run on short rows: its figures mean nothing.**")
+        report.paragraph("**This was a quick run: its figures mean nothing.**")

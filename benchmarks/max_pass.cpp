@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <thread>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -41,14 +40,4 @@ extern "C" float max_pass(const float* scores, size_t size) {
   float top = best[0][0];
   for (size_t lane = 1; lane < kLanes; ++lane) top = std::max<float>(top, best[0][lane]);
   return top;
-}
-
-extern "C" float max_pass_on_two_threads(const float* scores, size_t size) {
-  const size_t half = size / 2 / kStride * kStride;
-  if (half == 0) return max_pass(scores, size);
-  float first;
-  std::thread other([&] { first = max_pass(scores, half); });
-  const float second = max_pass(scores + half, size - half);
-  other.join();
-  return std::max(first, second);
 }

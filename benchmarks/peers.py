@@ -1,6 +1,5 @@
 """A chain of our stages, in each peer's own terms. Each gives None if the peer lacks a stage."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,28 +31,24 @@ def numpy_sampler(stages: Stages) -> NumpySampler | None:
     return NumpySampler(**keywords)
 
 
-def llama_cpp_chain(stages: Stages, size: int, history: np.ndarray) -> llama_cpp.Chain | None:
+def llama_cpp_chain(stages: Stages, history: np.ndarray) -> llama_cpp.Chain | None:
     if stages == GREEDY:
         return llama_cpp.Chain(llama_cpp.greedy())
-    steps = [_llama_cpp_stage(stage, size, len(history)) for stage in stages]
+    steps = [_llama_cpp_stage(stage, len(history)) for stage in stages]
     if None in steps:
         return None
     for i in range(len(steps) - 1):
         if (steps[i][0], steps[i + 1][0]) == ("temp", "top_k"):
             steps[i], steps[i + 1] = steps[i + 1], steps[i]  # the same tokens, for less work
-    if not isinstance(stages[-1], ts.Mirostat | ts.AdaptiveP):  # these draw by themselves
-        steps.append(llama_cpp.dist())
-    chain = llama_cpp.Chain(*steps)
+    chain = llama_cpp.Chain(*steps, llama_cpp.dist())
     chain.accept(history)
     return chain
 
 
-def _llama_cpp_stage(stage: Any, size: int, window: int) -> tuple | None:
+def _llama_cpp_stage(stage: Any, window: int) -> tuple | None:
     match stage:
         case ts.Temperature():
             return llama_cpp.temp(stage.value)
-        case ts.DynamicTemperature(low=low, high=high):
-            return llama_cpp.temp_ext((high + low) / 2, (high - low) / 2, stage.exponent)
         case ts.TopK():
             return llama_cpp.top_k(stage.k)
         case ts.TopP():
@@ -62,29 +57,12 @@ def _llama_cpp_stage(stage: Any, size: int, window: int) -> tuple | None:
             return llama_cpp.min_p(stage.p)
         case ts.Typical():
             return llama_cpp.typical(stage.p)
-        case ts.TopNSigma():
-            return llama_cpp.top_n_sigma(stage.n)
         case ts.XTC():
             return llama_cpp.xtc(stage.probability, stage.threshold)
-        case ts.Mirostat():
-            return llama_cpp.mirostat_v2(stage.tau, stage.eta)
-        case ts.AdaptiveP():
-            return llama_cpp.adaptive_p(stage.target, stage.decay)
         case ts.RepetitionPenalty():
             return llama_cpp.penalties(window, repeat=stage.penalty)
-        case ts.PresencePenalty():
-            return llama_cpp.penalties(window, presence=stage.penalty)
-        case ts.FrequencyPenalty():
-            return llama_cpp.penalties(window, frequency=stage.penalty)
         case ts.DRY():
             return llama_cpp.dry(stage.multiplier, stage.base, stage.allowed_length, window)
-        case ts.LogitBias():
-            return llama_cpp.logit_bias(size, dict(stage.bias))
-        case ts.BannedTokens():
-            return llama_cpp.logit_bias(size, dict.fromkeys(stage.ids, -math.inf))
-        case ts.AllowedTokens():
-            others = np.setdiff1d(np.arange(size), stage.ids).tolist()
-            return llama_cpp.logit_bias(size, dict.fromkeys(others, -math.inf))
     return None
 
 
@@ -119,21 +97,8 @@ def _transformers_processor(stage: Any) -> Callable | None:
             return hf.MinPLogitsWarper(stage.p)
         case ts.Typical():
             return hf.TypicalLogitsWarper(stage.p)
-        case ts.Epsilon():
-            return hf.EpsilonLogitsWarper(stage.e)
-        case ts.Eta():
-            return hf.EtaLogitsWarper(stage.e)
-        case ts.TopH():
-            return hf.TopHLogitsWarper(stage.h)
         case ts.RepetitionPenalty():
             return hf.RepetitionPenaltyLogitsProcessor(stage.penalty)
-        case ts.LogitBias():
-            return hf.SequenceBiasLogitsProcessor({(i,): b for i, b in dict(stage.bias).items()})
-        case ts.BannedTokens():
-            return hf.SuppressTokensLogitsProcessor(stage.ids)
-        case ts.AllowedTokens():
-            allowed = torch.tensor(stage.ids)
-            return hf.PrefixConstrainedLogitsProcessor(lambda *_: allowed, num_beams=1)
     return None
 
 
@@ -157,14 +122,6 @@ def mlx_lm_sampler(stages: Stages, history: np.ndarray) -> Callable | None:
                 cuts.update(xtc_probability=stage.probability, xtc_threshold=stage.threshold)
             case ts.RepetitionPenalty():
                 edits.update(repetition_penalty=stage.penalty, repetition_context_size=len(history))
-            case ts.PresencePenalty():
-                edits.update(presence_penalty=stage.penalty, presence_context_size=len(history))
-            case ts.FrequencyPenalty():
-                edits.update(frequency_penalty=stage.penalty, frequency_context_size=len(history))
-            case ts.LogitBias():
-                edits["logit_bias"] = dict(stage.bias)
-            case ts.BannedTokens():
-                edits["logit_bias"] = dict.fromkeys(stage.ids, -math.inf)
             case _:
                 return None
     sampler, processors = make_sampler(**cuts), make_logits_processors(**edits)

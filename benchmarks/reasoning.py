@@ -10,22 +10,33 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tokensampler as ts
 from benchmarks import report
-from benchmarks.grammar import SCHEMAS, TimedGrammar
-from benchmarks.inputs import MODELS, SETTINGS, USUAL, Feed, model_rows
+from benchmarks.contestants import stepping
+from benchmarks.inputs import SETTINGS, USUAL, Feed
 from benchmarks.options import Options
-from benchmarks.report import at_most, microseconds
-from benchmarks.timing import Contestant, race, summarise
+from benchmarks.real_rows import SMOLLM, XLMR, real_rows
+from benchmarks.report import NOT_RUN, at_most, microseconds
+from benchmarks.timing import race, summarise
 from tokensampler.grammar import Grammar
 
-MODEL = MODELS["SmolLM2-135M"]
 MARKERS = "<issue_start>", "<issue_closed>"  # two tokens that this model has to spare
-PLAIN, EVERYTHING = "plain", "everything on, less llguidance"
+PLAIN, EVERYTHING = "plain", "everything on"
 TARGETS = {"Thinking": 1.3, "RepetitionLimit": 1.3, "1,000 phrases": 2.5, EVERYTHING: 4}
 LARGE_VOCABULARY = 150_000
 
 
+def _record(**properties: dict) -> dict:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+PARENT = _record(
+    name={"type": "string", "maxLength": 24}, age={"type": "integer", "minimum": 1, "maximum": 99}
+)
+FAMILY = _record(mother=PARENT, father={"anyOf": [{"type": "null"}, PARENT]})
+
+
 def main(options: Options) -> None:
-    tokenizer, feed = AutoTokenizer.from_pretrained(MODEL), Feed(model_rows(Options(), MODEL))
+    tokenizer, feed = AutoTokenizer.from_pretrained(SMOLLM), Feed(real_rows(SMOLLM))
     count, phrases = options.size(4000, 16), _phrases(tokenizer)
     controls = {
         "Thinking": ts.Thinking(tokenizer, budget=10 * count, markers=MARKERS),
@@ -34,31 +45,32 @@ def main(options: Options) -> None:
     }
     prompt = tokenizer.encode(MARKERS[0], add_special_tokens=False)
     contestants = {
-        name: _stepping(ts.Sampler(stages=[*own, *SETTINGS[USUAL]], seed=0).start(prompt), feed)
+        name: stepping(feed, ts.Sampler(stages=[*own, *SETTINGS[USUAL]], seed=0).start(prompt))
         for name, own in {PLAIN: [], **{name: [x] for name, x in controls.items()}}.items()
     }
     stages = [*controls.values(), ts.RepetitionPenalty(1.1), *SETTINGS[USUAL]]
-    everything = Everything(stages, Grammar.json_schema(SCHEMAS["a family"], tokenizer), feed)
+    everything = Everything(stages, Grammar.json_schema(FAMILY, tokenizer), feed)
     timings = race({**contestants, EVERYTHING: everything.prepare}, count)
     timings[EVERYTHING] = summarise(everything.seconds)
 
-    report.heading("Reasoning controls")
     report.paragraph(
-        f"{count:,} steps of `Generation.step` with {USUAL} on SmolLM2-135M's rows, in "
-        "microseconds. No mask of the phrases is known at the start, so the means include making "
-        "them. Everything on is the three controls, a repetition penalty and a JSON schema."
+        f"{count:,} steps of `Generation.step` with {USUAL} on SmolLM2-135M's rows. No mask of the "
+        "phrases is known at the start, so the means include making them. Everything on is the "
+        "three controls, a repetition penalty and a JSON schema, less the time inside llguidance."
     )
     plain = timings.pop(PLAIN)
-    lines = [[PLAIN, microseconds(plain.median), microseconds(plain.mean), "", ""]]
-    for name, (median, mean, _) in timings.items():
+    lines = [[PLAIN, microseconds(plain.median), NOT_RUN, NOT_RUN]]
+    for name, (median, mean) in timings.items():
         ratios = (at_most(x, TARGETS[name]) for x in (median / plain.median, mean / plain.mean))
-        lines.append([name, microseconds(median), microseconds(mean), *ratios])
-    report.table(["Step", "Median", "Mean", "Median / plain", "Mean / plain"], lines)
+        lines.append([name, microseconds(median), *ratios])
+    report.table(["Step", "µs", "Over a plain step", "The same, of means"], lines)
 
     size = options.size(LARGE_VOCABULARY, 2000)
     seconds, megabytes = _preparation(phrases, size)
-    line = [f"{size:,} of xlm-roberta-base's", at_most(seconds, 1), at_most(megabytes, 100)]
-    report.table(["1,000 phrases, for a new tokenizer", "Seconds", "Peak MB"], [line])
+    report.paragraph(
+        f"Setting up the phrases for a new tokenizer, of {size:,} of xlm-roberta-base's ids: "
+        f"seconds {at_most(seconds, 1)}, peak MB {at_most(megabytes, 100)}."
+    )
 
 
 def _phrases(tokenizer) -> list[str]:
@@ -73,14 +85,36 @@ def _phrases(tokenizer) -> list[str]:
     return sorted(phrases)
 
 
-def _stepping(generation: ts.Generation, feed: Feed) -> Contestant:
-    scores = feed.scores[0]
+class TimedParser:
+    """Stands in for a matcher's llguidance parser, and adds up the time spent inside it."""
 
-    def prepare(index: int):
-        feed.load(index)
-        return lambda: generation.step(scores)
+    def __init__(self, parser: object) -> None:
+        self.seconds = 0.0
+        self.is_error, self.is_accepting = parser.is_error, parser.is_accepting
+        self.rollback, self.compute_ff_bytes = parser.rollback, parser.compute_ff_bytes
+        self.consume_tokens = self._timed(parser.consume_tokens)
+        self.validate_tokens = self._timed(parser.validate_tokens)
+        self.unsafe_compute_mask_ptr = self._timed(parser.unsafe_compute_mask_ptr)
 
-    return prepare
+    def _timed(self, call):
+        def timed(*arguments: int) -> object:
+            start = time.perf_counter()
+            result = call(*arguments)
+            self.seconds += time.perf_counter() - start
+            return result
+
+        return timed
+
+
+class TimedGrammar:
+    """Serves one request."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._matcher = grammar.matcher()
+        self.parser = self._matcher._parser = TimedParser(self._matcher._parser)
+
+    def matcher(self, prompt: list[int]) -> object:
+        return self._matcher
 
 
 class Everything:
@@ -110,7 +144,7 @@ class Everything:
 
 def _preparation(phrases: list[str], size: int) -> tuple[float, float]:
     """Tracing slows it, so each figure has its own tokenizer. Their sizes differ by one id."""
-    whole = AutoTokenizer.from_pretrained(MODELS["xlm-roberta-base"]).backend_tokenizer
+    whole = AutoTokenizer.from_pretrained(XLMR).backend_tokenizer
     description = json.loads(whole.to_str()) | {"added_tokens": []}
     pieces, tokenizers = description["model"]["vocab"], []
     for length in size, size + 1:

@@ -1,5 +1,6 @@
 """Markdown for the results."""
 
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -15,20 +16,14 @@ def paragraph(text: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> None:
-    """Print each row as soon as it is ready. Columns after the first `labels` align right."""
-    _line(header)
-    _line(["---"] * labels + ["--:"] * (len(header) - labels))
-    for row in rows:
-        _line(row)
-    print(flush=True)
-
-
-def _line(cells: Sequence[object]) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    """Columns after the first `labels` align right."""
+    lines = [header, ["---"] * labels + ["--:"] * (len(header) - labels), *rows]
+    print(*(f"| {' | '.join(map(str, cells))} |" for cells in lines), sep="\n", end="\n\n")
+    sys.stdout.flush()
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all those before the point."""
+    """Up to three significant digits, or all those before the point."""
     return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
 
 
@@ -36,11 +31,17 @@ def microseconds(seconds: float) -> str:
     return number(seconds * 1e6)
 
 
+def milliseconds(seconds: float) -> str:
+    return number(seconds * 1e3)
+
+
 def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
 
 
-def at_most(value: float, target: float) -> str:
+def at_most(value: float, target: float | None) -> str:
+    if target is None:
+        return number(value)
     return f"{number(value)} (≤ {target:g}: {verdict(value <= target)})"
 
 

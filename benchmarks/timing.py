@@ -19,17 +19,13 @@ class Timing(NamedTuple):
 
     median: float
     mean: float
-    p90: float
 
 
-def race(
-    contestants: Mapping[str, Contestant], count: int, *, turn: int = 8, burst: int = 1
-) -> dict[str, Timing]:
+def race(contestants: Mapping[str, Contestant], count: int, *, turn: int = 8) -> dict[str, Timing]:
     """Time every contestant on inputs 0 to `count` - 1.
 
     They take turns of `turn` inputs, so that all see the same drift of the machine. A turn opens
     with an untimed call on another input, so that no one's figure depends on who ran before.
-    Calls too short for the clock are timed `burst` at a time.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     gc.disable()
@@ -38,20 +34,17 @@ def race(
             for name, prepare in contestants.items():
                 prepare((first - 1) % count)()
                 for index in range(first, min(first + turn, count)):
-                    seconds[name].append(_time(prepare(index), burst))
+                    seconds[name].append(_time(prepare(index)))
     finally:
         gc.enable()
     return {name: summarise(values) for name, values in seconds.items()}
 
 
 def summarise(seconds: list[float]) -> Timing:
-    median, p90 = np.percentile(seconds, [50, 90])
-    return Timing(float(median), float(np.mean(seconds)), float(p90))
+    return Timing(float(np.median(seconds)), float(np.mean(seconds)))
 
 
-def _time(call: Callable[[], object], burst: int) -> float:
-    clock, calls = time.perf_counter_ns, iter(range(burst))
-    start = clock()
-    for _ in calls:
-        call()
-    return (clock() - start) * 1e-9 / burst
+def _time(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

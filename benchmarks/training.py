@@ -40,22 +40,20 @@ class Stopwatch(TrainerCallback):
 
 def main(options: Options) -> None:
     size, rounds = options.size((151_936, 2), (1_000, 1))
-    report.heading("A training step")
     report.paragraph(
-        f"GRPOTrainer in bfloat16 on a random Llama of one layer and {size:,} ids, with {ROWS} "
-        f"rollouts of {LENGTH} tokens a step. Each run is a process of its own, and stock and "
-        f"attached take turns for {rounds} rounds. The time is that of a run's second step, and "
-        "the memory is the process's peak."
+        f"TRL's GRPOTrainer with and without `attach`, in bfloat16, on a random Llama of one layer "
+        f"and {size:,} ids, with {ROWS} rollouts of {LENGTH} tokens a step. Each run is a process "
+        "of its own. The time is that of its second step, and the memory is its peak."
     )
     header = "Cuts", "Stock, s", "Attached, s", "Ratio", "Stock, GiB", "Attached, GiB", "Ratio"
-    report.table(header, (_line(*case, size, rounds) for case in options.select(CUTS).items()))
+    report.table(header, (_line(*case, size, rounds) for case in CUTS.items()))
 
 
 def _line(name: str, cuts: dict[str, float], size: int, rounds: int) -> list[str]:
     runs = [[_alone(cuts, size, attached) for attached in (False, True)] for _ in range(rounds)]
     line = [name]
     for (stock, ours), target in zip(np.median(runs, axis=0).T, (1.1, 1.15), strict=True):
-        ratio = at_most(ours / stock, target) if "top_k" in cuts else number(ours / stock)
+        ratio = at_most(ours / stock, target if "top_k" in cuts else None)
         line += [number(stock), number(ours), ratio]
     return line
 

@@ -1,60 +1,79 @@
 """The benchmarks run, and their contestants do the work that they are timed for."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import tokensampler as ts
-from benchmarks import contestants, llama_cpp, max_pass
-from benchmarks.__main__ import SECTIONS
-from benchmarks.headline import CHART
+from benchmarks import contestants, llama_cpp, max_pass, sections
+from benchmarks.contestants import PEERS
 from benchmarks.inputs import SETTINGS, Feed
 from benchmarks.numpy_sampler import NumpySampler
-from benchmarks.options import PEERS
-from benchmarks.timing import Timing, race
+from benchmarks.options import Options
+from benchmarks.sections import SECTIONS, Section
+from benchmarks.timing import race
 from tests.support.tools import missing, need
 
 pytestmark = pytest.mark.slow
+FOLDER = Path(sections.__file__).parent
 
 
 def run(*arguments, **environment):
     need("c++")
     command = [sys.executable, "-m", "benchmarks", "--quick", *arguments]
-    done = subprocess.run(
-        command, cwd=CHART.parents[1], env=os.environ | environment, capture_output=True, text=True
+    return subprocess.run(
+        command, cwd=FOLDER.parent, env=os.environ | environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.model
-def test_a_quick_run_prints_every_section_and_leaves_the_chart():
-    before = CHART.exists() and CHART.read_bytes()
-    sections = run().split("\n## ")[1:]
-    assert len(sections) == len(SECTIONS)
-    assert all("\n| --- |" in section for section in sections)
-    assert (CHART.exists() and CHART.read_bytes()) == before
+def test_a_quick_run_prints_every_section_of_the_page():
+    done = run()
+    assert done.returncode == 0, done.stderr
+    head, *printed = done.stdout.split("\n## ")
+    assert head.startswith("# Benchmark results\n")
+    assert [text.partition("\n")[0] for text in printed] == [x.title for x in SECTIONS.values()]
+    assert all("\n| --- |" in text for text in printed)
 
 
 @pytest.mark.model
 def test_without_llama_cpp_it_says_so_and_runs_the_rest(tmp_path):
-    output = run("headline", "--peers=llama.cpp,NumPy", LLAMA_CPP_PREFIX=str(tmp_path))
-    assert "llama.cpp is not in" in output
-    assert "| max pass, NumPy | NumPy |" in output
+    done = run("peers", LLAMA_CPP_PREFIX=str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    assert "llama.cpp is not in" in done.stdout
+    assert "| µs | NumPy | mlx-lm | transformers |" in done.stdout
 
 
-def test_the_chart_names_every_contestant(tmp_path):
-    from benchmarks import chart
+@pytest.mark.model
+def test_a_section_that_fails_is_marked_and_the_next_still_runs():
+    done = run("limit", "gpu", CXX="false")  # the max pass cannot be compiled
+    _, first, second = done.stdout.split("\n## ")
+    assert done.returncode == 1
+    assert "failed" in first
+    assert "failed" not in second and "\n| --- |" in second
 
-    names = contestants.OURS, max_pass.NATIVE, max_pass.NUMPY, *PEERS
-    timings = {name: Timing(*[1e-5 * 3**i] * 3) for i, name in enumerate(names)}
-    chart.draw({"greedy": timings}, "a caption", tmp_path / "chart.svg")
-    text = (tmp_path / "chart.svg").read_text(encoding="utf-8")
-    assert all(f">{name}" in text for name in (contestants.OURS, "one max pass", *PEERS))
+
+def test_a_part_that_fails_leaves_the_next_to_run(monkeypatch):
+    ran = []
+    for name, main in ("first", lambda _: 1 / 0), ("second", ran.append):
+        monkeypatch.setitem(sys.modules, f"benchmarks.{name}", SimpleNamespace(main=main))
+    for package in ts, torch:
+        monkeypatch.setattr(package, "set_num_threads", lambda _: None)
+    with pytest.raises(SystemExit) as ended:
+        sections.run(Section("A title", ["first", "second"]), Options())
+    assert (ended.value.code, ran) == (1, [Options()])
+
+
+def test_the_benchmarks_import_nothing_from_the_tests():
+    texts = {path.name: path.read_text(encoding="utf-8") for path in FOLDER.glob("*.py")}
+    assert not [name for name, text in texts.items() if re.search(r"(from|import) tests\b", text)]
 
 
 def test_contestants_take_turns_on_the_same_inputs():
@@ -68,19 +87,10 @@ def test_contestants_take_turns_on_the_same_inputs():
 
 
 @pytest.mark.parametrize("size", [1, 31, 64, 65, 333])
-@pytest.mark.parametrize("two_threads", [False, True])
-def test_the_max_pass_reads_every_score(size, two_threads):
+def test_the_max_pass_reads_every_score(size):
     need("c++")
     for scores in np.eye(size, dtype=np.float32) - 2:
-        assert max_pass.native(scores, two_threads)() == -1
-
-
-def test_16_bit_feeds_hold_the_rounded_rows():
-    rows = np.random.default_rng(0).standard_normal((3, 10), np.float32)
-    expected = torch.tensor(rows[[2, 0]]).bfloat16()
-    bits, widened = Feed(rows, batch=2).rounded(torch.bfloat16)
-    assert contestants.from_torch(bits, expected.equal, torch.bfloat16)(1)()
-    assert contestants.from_torch(widened, expected.float().equal)(1)()
+        assert max_pass.native(scores)() == -1
 
 
 def assert_follows(tokens, probs):

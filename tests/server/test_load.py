@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.server import REQUESTS, TOKENS, VARIANTS, Tally, body, load
+from benchmarks.load import REQUESTS, TOKENS, VARIANTS, Tally, body, load
 from tests.server.clients import wait_until
 
 pytestmark = pytest.mark.slow

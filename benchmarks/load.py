@@ -7,19 +7,16 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from tests.mlx_lm.processes import LOOPBACK
-from tests.mlx_lm.servers import COMMAND, serving
-from tests.support.tiny_models import EOS, save_tiny_llama
+from benchmarks.servers import LOOPBACK, OURS, STOCK, serving
+from benchmarks.tiny_models import EOS, save_tiny_llama
 
 CLIENTS, REQUESTS, TOKENS = 64, 2000, 8
 VARIANTS = 16  # of prompt and seed
 PATIENCE = 120  # seconds for one request
-OURS, STOCK = "tokensampler serve", "mlx_lm.server"
-COMMANDS = {OURS: COMMAND, STOCK: ["-m", "mlx_lm", "server"]}
+COMMANDS = {"`tokensampler serve`": OURS, "`mlx_lm.server`": STOCK}
 
 
 @dataclass
@@ -89,11 +86,9 @@ def main(options: Options) -> None:
     requests, rounds = options.size((REQUESTS // 4, 2), (16, 2))
     tallies = {(name, seeded): Tally() for name in COMMANDS for seeded in (False, True)}
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
-        model, ports = save_tiny_llama(Path(root, "model")), {}
+        model, ports = save_tiny_llama(root), {}
         for name, command in COMMANDS.items():
-            (folder := Path(root, name)).mkdir()
-            server = stack.enter_context(serving(folder, "--model", model, command=command))
-            ports[name] = int(server.url.rpartition(":")[2])
+            ports[name] = stack.enter_context(serving(command, model)).port
             for seeded in False, True:  # MLX compiles mlx-lm's sampler at its first use
                 load(ports[name], range(4), seeded, Tally())
         for first in range(0, requests, requests // rounds):
@@ -107,12 +102,9 @@ def main(options: Options) -> None:
         failures = f"{ours.failures}, {stock.failures}"
         return ["seeded" if seeded else "unseeded", *map(report.number, rates), ratio, failures]
 
-    report.heading("The server under load")
     report.paragraph(
-        f"Tokens a second in finished answers. {CLIENTS} clients on loopback send {requests:,} "
-        f"completions of {TOKENS} tokens to each server for each row, in {rounds} interleaved "
-        "rounds. An eighth are malformed and an eighth leave. The model is a random Llama of one "
-        "layer and 257 ids, so this measures the servers and not a model."
+        f"Tokens a second in finished answers, when {CLIENTS} clients send {requests:,} "
+        f"completions of {TOKENS} tokens. An eighth are malformed and an eighth leave. The model "
+        "has one layer and 257 ids, so this measures the servers."
     )
-    header = ["Requests", f"`{OURS}`", f"`{STOCK}`", "Ratio", "Failed, of each"]
-    report.table(header, [row(False, 1), row(True, 2)])
+    report.table(["Requests", *COMMANDS, "Ratio", "Failed, of each"], [row(False, 1), row(True, 2)])
