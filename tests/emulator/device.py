@@ -53,7 +53,7 @@ class Device:
 
     @contextlib.contextmanager
     def stubbed(self):
-        """No kernel runs, and every output is 0. One that MLX builds now leaves no operation."""
+        """No kernel runs, and every output is 0."""
         self.is_stubbed = True
         try:
             yield

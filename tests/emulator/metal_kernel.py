@@ -43,8 +43,6 @@ def metal_kernel(name, input_names, output_names, source, header="", **settings)
             raise RuntimeError("[metal_kernel] No Metal back-end.")
         inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]
         shapes, dtypes = options["output_shapes"], options["output_dtypes"]
-        if devices[-1].is_stubbed:
-            return [_zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
         kinds = [(x.dtype, x.ndim == 0, x.size < 8) for x in inputs]
         variant = repr((kinds, dtypes, options.get("template")))
         if variant not in texts:
@@ -67,13 +65,6 @@ def metal_kernel(name, input_names, output_names, source, header="", **settings)
         return outputs
 
     return call
-
-
-@functools.cache
-def _zeros(shape, dtype):
-    zeros = mx.zeros(shape, dtype)
-    mx.eval(zeros)
-    return zeros
 
 
 def _fill(value, dtype):
