@@ -26,8 +26,8 @@ def main(options: Options) -> None:
     size, count = options.size((1024, 24), (64, 1))
     report.paragraph(
         f"`ts.categorical` makes {size:,} draws from each of {ROWS} rows of {size:,} N(0,1) "
-        "logits, on the CPU, from the arrays of the peer's framework. A peer's time includes its "
-        "softmax. Memory is the peak of Python's and MLX's allocators."
+        "logits, on the CPU, with a seed and the arrays of the peer's framework. A peer's "
+        "time includes its softmax. Memory is the peak of Python's and MLX's allocators."
     )
     lines = []
     with mx.stream(mx.cpu):
