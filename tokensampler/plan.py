@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokensampler.operations import Kind
 from tokensampler.operations import Op as Op
 
-VOCABULARY_LIMIT = 1 << 24  # exclusive: so many weights of 2^40 would overflow 64 bits
+VOCABULARY_LIMIT = 1 << 24  # exclusive: a sum of so many weights of 2^40 would overflow 64 bits
 SETTINGS_PER_STEP = 5
 UNLIMITED = 2.0**53  # a count that no row or history reaches
 

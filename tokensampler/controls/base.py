@@ -19,7 +19,7 @@ class Control(Stage):
 
     def matcher(self, prompt: list[int], /) -> Matcher:
         """This control by itself, for one request."""
-        from tokensampler.controls.combined import Controls  # which imports each control
+        from tokensampler.controls.combined import Controls  # late, as it imports this module
 
         return Controls([self], None, prompt)
 

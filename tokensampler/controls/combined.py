@@ -30,7 +30,7 @@ class _Verdict(NamedTuple):
     ending: Ending | None = None  # of the thought that is open
     end_tokens: tuple[int, ...] = ()  # if the answer ends in a loop
     looped: tuple[str, ...] = ()
-    holds_until: float = 0  # the length at which it must be made anew, even with no news
+    holds_until: float = 0  # the text's length at which to judge again, even with no marker or loop
 
 
 class Controls:
@@ -67,7 +67,8 @@ class Controls:
         self._prompt_length, self._length = len(prompt), 0
         self._text = bytearray()  # the generated ids, in which loops are searched for
         self._verdict = self._judge(_Verdict(), None)
-        self._earlier: list[tuple[int, _Verdict]] = []  # each with the length that replaced it
+        # For a rewind: each earlier verdict, with the text's length when it was replaced.
+        self._earlier: list[tuple[int, _Verdict]] = []
 
     @property
     def phase(self) -> str:
@@ -126,7 +127,8 @@ class Controls:
             is_news = self._phases is not None and self._phases.take(token)
             if self._signs_of_loops:
                 text = self._text
-                text += token.to_bytes(WIDTH, "big")  # `find` looks first at the last byte
+                # `find` compares the last byte first, and an id's lowest byte varies most.
+                text += token.to_bytes(WIDTH, "big")
                 for end, start, stop in self._signs_of_loops:
                     is_news = is_news or text.find(text[end], start, stop) >= 0
             for search, states, _ in self._searches:
@@ -183,7 +185,7 @@ class Controls:
             if ending and place.since > ending.due:  # its thought is over
                 looped, ending = _with("thinking", looped) if ending.is_loop else looped, None
         if end_tokens:
-            # A loop that pads a finished text with end tokens has not been ended here.
+            # A batch pads a finished text with end tokens. That repeats, but counts as no loop.
             before = int.from_bytes(self._text[-2 * WIDTH : -WIDTH], "big")
             if token in end_tokens and before not in end_tokens:
                 looped = _with("answer", looped)

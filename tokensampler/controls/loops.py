@@ -9,7 +9,7 @@ from tokensampler.controls.base import Control, one_number
 from tokensampler.stages.settings import Rule, token_ids
 
 WIDTH = 4  # the bytes of an id in the text that is searched
-_MOST = 4096  # with the longest pattern, this bounds what a step can cost
+_MOST = 4096  # a step searches up to count * longest ids, so both need a limit
 _COPIES = Rule(f"a whole number from 2 to {_MOST:,}", lambda x: 2 <= x <= _MOST, integer=True)
 _TOKENS = Rule(f"a whole number from 1 to {_MOST:,}", lambda x: 1 <= x <= _MOST, integer=True)
 
@@ -64,5 +64,5 @@ class RepetitionLimit(Control):
             distance = backward.find(backward[:length], period)
             if distance in (-1, period):
                 return distance == period
-            period = -(-distance // WIDTH) * WIDTH  # it may have been found between ids
+            period = -(-distance // WIDTH) * WIDTH  # a match of bytes may start inside an id
         return False

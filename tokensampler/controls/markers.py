@@ -134,6 +134,7 @@ def _header(tokenizer: Tokenizer, start: bytes) -> bytes:
     except Exception:  # there is no template, or one that wants another chat: it can raise anything
         return b""
     opened = opened.partition(start)[0] if start else opened
-    # Without the end of the user's turn, since a tool's may end otherwise.
+    # Leave out the end of the user's turn: the header also follows a tool's turn, which may end in
+    # another way.
     header: bytes = opened.removeprefix(closed.rstrip()).rstrip() or opened.rstrip()
     return header

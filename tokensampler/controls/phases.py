@@ -146,7 +146,8 @@ class _Reader:
         place = self._read(opening, text[offset : stops[first]], turn + first)
         for index in range(turn + first + 1, size):
             place = self.after(place, prompt[index], index)
-        # Bare ids come from a grammar, whose end marker has to be written whole.
+        # Markers without a spelling are a grammar's. It takes an end marker only if the reply
+        # writes all of it, so a part that ends the prompt is not held.
         return place._replace(since=size, held=place.held if self._spelling else "")
 
     def after(self, place: Place, token: int, index: int) -> Place:

@@ -41,7 +41,8 @@ class BannedPhrases(Control):
             )
         texts = _checked(phrases)
         vars(self).update(phrases=texts, ignore_case=ignore_case, _markers=markers_of(tokenizer))
-        _ = self._search  # now, rather than in the first step of a batch that others share
+        # Building the search is slow. In the first step it would hold up the rest of a batch.
+        _ = self._search
 
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, self.phrases[:8]))

@@ -67,7 +67,8 @@ class Search:
         silent = spelling.special | {ids[0] for ids in each if len(ids) == 1}
         self._texts = texts = _shared_texts(spelling, ignore_case, silent)
         self._phrases = sorted(set(map(texts.fold, phrases)))
-        # A word such as gpt-oss's "final" is free where it goes on with a marker.
+        # A marker can hold a plain word, as gpt-oss's holds "final". After the marker's special
+        # token, that word is no part of the text, so no phrase bans it.
         self._in_markers = {
             pair for ids in each for pair in itertools.pairwise(ids) if pair[0] in silent
         }

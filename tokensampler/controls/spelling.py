@@ -60,7 +60,8 @@ def spelling_of(tokenizer: Tokenizer) -> Spelling:
             "tokenizer must be one of transformers or of mlx-lm, or have their encode and decode, "
             f"but is {tokenizer!r:.60}"
         )
-    size = len(tokenizer) if isinstance(tokenizer, Sized) else None  # it shows tokens added since
+    # Tokens can be added to a tokenizer, so a cached spelling holds only for the same size.
+    size = len(tokenizer) if isinstance(tokenizer, Sized) else None
     with contextlib.suppress(KeyError, TypeError):  # not every object can be a weak key
         known_size, spelling = _by_tokenizer[tokenizer]
         if known_size == size:
@@ -104,7 +105,8 @@ def _from_pieces(tokenizer: Tokenizer) -> list[bytes]:
     else:
         return []
     decode = _decoder(tokenizer)
-    for token in getattr(tokenizer, "added_tokens_decoder", ()):  # these follow rules of their own
+    # An added token is stored as plain text, and not in the vocabulary's own alphabet.
+    for token in getattr(tokenizer, "added_tokens_decoder", ()):
         if not _BYTE_TOKEN.fullmatch(pieces[token]):
             tokens[token] = decode(token)
     return tokens

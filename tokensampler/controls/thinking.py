@@ -114,7 +114,7 @@ class Ending(NamedTuple):
         end, written = markers.end, len(ids) - self.cut
         lengths = range(min(len(end), len(ids) - phases.place.since + 1))
         begun = max(n for n in lengths if tuple(ids[len(ids) - n :]) == end[:n])
-        # After a special token of the end marker, the thought's own text is over.
+        # If the model has begun the end marker with a special token, the message would split it.
         is_over = begun > 0 and markers.spelling is not None and end[0] in markers.spelling.special
         if written < len(message) and ids[self.cut :] == list(message[:written]) and not is_over:
             return message[written], end[begun]

@@ -20,7 +20,7 @@ class FreeText:
         # A token can run past the marker's end, and then its rest must be the start of a call.
         first, last = self._marker[0], self._marker[-1]
         crossing = [token for token, text in enumerate(spelling.tokens) if last in text]
-        # After an empty tail, no other token changes anything.
+        # While no marker has begun, only a token that holds its first byte, or an end, matters.
         starting = (token for token, text in enumerate(spelling.tokens) if first in text)
         self.notable = frozenset([*starting, *vocabulary.end_tokens])
         for tail in (self._marker[:size] for size in range(len(self._marker))):

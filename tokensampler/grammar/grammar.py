@@ -189,7 +189,7 @@ class Grammar:
             literals.append(quoted(text))
         if not literals:
             raise ValueError("choices must hold at least one text, but is empty")
-        # As one lexeme they share a trie. As a rule, each would be an item of the parser.
+        # In one lexeme the choices share a trie. In a grammar rule, each would be a parser's item.
         definition = f"start: CHOICE\nCHOICE: {' | '.join(literals)}"
         return cls("choice", definition, tokenizer, end_tokens, thinking)
 
@@ -270,7 +270,11 @@ def _check_schema(name: str, schema: JsonObject) -> None:
 
 
 def _markers(given: Thought, tokenizer: FastTokenizer, vocabulary: Vocabulary) -> Markers | None:
-    """They count only as their own ids. In another split, a token could run on into the answer."""
+    """The thought's markers, which count only as their own ids.
+
+    In another split, one token could hold both the marker's end and the answer's start, and the
+    parser takes only whole tokens.
+    """
     if given is False or given is None:
         return None
     if given is True:

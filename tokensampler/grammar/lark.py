@@ -61,7 +61,7 @@ class Lark:
         return f" <[{ids[0]}]> ".join(pieces).strip()
 
     def check(self, lexeme: str, place: str) -> None:
-        """llguidance finds that a lexeme matches nothing only once a reply has come to it."""
+        """Refuse a lexeme that matches nothing, which llguidance would find only mid-reply."""
         if lexeme in self._checked:
             return
         definition = f'start: {lexeme} "."\n{lexeme}: {self._bodies[lexeme]}'

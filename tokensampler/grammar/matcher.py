@@ -37,9 +37,11 @@ class Compiled:
         self.parser = llguidance.LLMatcher(
             vocabulary.tables, definition, log_level=0, limits=limits
         )
-        self.thought_mask = vocabulary.mask_without(vocabulary.end_tokens)  # or no answer follows
+        # An end token inside the thought would end the text before its answer.
+        self.thought_mask = vocabulary.mask_without(vocabulary.end_tokens)
         self.first_mask = np.zeros_like(self.thought_mask)
-        _fill(self.first_mask, self.parser, vocabulary)  # some faults show only here
+        # llguidance reports some faults of a grammar only when it makes the first mask.
+        _fill(self.first_mask, self.parser, vocabulary)
         if self.parser.is_error():
             raise ValueError(_cause(self.parser))
 
@@ -133,7 +135,7 @@ class GrammarMatcher:
             self.phases.rewind(count)
         extra = len(self._parsed) - self._stands[-1].parsed
         del self._parsed[self._stands[-1].parsed :]
-        # Lexemes with stop= or max_tokens= cannot be rolled back.
+        # llguidance cannot roll back a lexeme with stop= or max_tokens=, so parse the ids again.
         if self._parser.is_error() or not self._parser.rollback(extra):
             self._parser = self._replayed()
 
@@ -167,7 +169,7 @@ class GrammarMatcher:
         if not 0 <= token < self._vocabulary.size:
             return None
         if free_text and stand.tail == b"" and token not in free_text.notable:
-            return stand  # as nearly all of a free text
+            return stand  # the token cannot begin a call, so nothing changes
         is_end = token in self._vocabulary.end_tokens
         if stand.is_over or self._is_in_thought():
             return stand if is_end == stand.is_over else None

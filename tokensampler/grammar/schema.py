@@ -119,7 +119,7 @@ def check_max_digits(count: object) -> None:
 
 
 def check_ends(schema: JsonObject) -> None:
-    """llguidance takes a part that must hold itself, and a reply that enters one never ends."""
+    """Refuse a part that must hold itself: llguidance takes it, and the reply never ends."""
     survey = _Survey()
     survey.visit(schema)
     endless = {}
@@ -165,7 +165,7 @@ def fault(schema: JsonObject) -> str | None:
     place, part = "#", schema
     while True:
         failing = ((step, refusal({**shared, **inner}), inner) for step, inner in _parts(part))
-        # A part that refers to another place of the whole fails alone for that reason only.
+        # A part with a $ref to elsewhere fails when tried alone, so only a like cause counts.
         found = next((each for each in failing if _is_alike(each[1], cause)), None)
         if found is None:
             return f"at {place}: {cause:.300}"

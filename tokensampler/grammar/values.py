@@ -159,7 +159,8 @@ class _Values:
             return self._lark.lexeme(f"{text} {quoted(_CLOSE)}")
         quote = self._lark.text(GEMMA_QUOTE, GEMMA_QUOTE) if notation == "gemma" else quoted('"')
         whole = f"{quote} {text} {quote}"
-        return whole if quote.startswith("<[") else self._lark.lexeme(whole)  # an id is no lexeme
+        # A quote that is a special token is written as its id, which no lexeme can hold.
+        return whole if quote.startswith("<[") else self._lark.lexeme(whole)
 
     def _array(self, schema: JsonObject, notation: Notation, place: str) -> str:
         if isinstance(schema.get("items"), list):
@@ -250,7 +251,7 @@ def _with_type(branch: Any, parent: JsonObject, place: str) -> object:
 
 
 def _have_its_type(values: Sequence[object], others: JsonObject) -> bool:
-    """As in pydantic's enums, which thus need no validator."""
+    """Whether an enum's schema adds only its values' type, so that they need no validator."""
     return all(others == {"type": _TYPE_NAMES.get(type(value))} for value in values)
 
 

@@ -61,7 +61,8 @@ def shared_vocabulary(description: str, end_tokens: tuple[int, ...]) -> Vocabula
     return Vocabulary(description, end_tokens)
 
 
-# Even a description takes tens of milliseconds to write. The size shows tokens added since.
+# `shared_vocabulary` is keyed by the tokenizer's JSON, which takes tens of milliseconds to write,
+# so this cache comes first. Its key has the size, since tokens can be added to a tokenizer.
 _by_tokenizer: weakref.WeakKeyDictionary[FastTokenizer, dict[tuple[int, ...], Vocabulary]]
 _by_tokenizer = weakref.WeakKeyDictionary()
 
@@ -78,7 +79,8 @@ def vocabulary_of(tokenizer: FastTokenizer, end_tokens: int | Iterable[int] | No
     known = _by_tokenizer.setdefault(tokenizer, {})
     if (size, *ends) not in known:
         backend = copy.copy(tokenizer.backend_tokenizer)
-        backend.no_padding()  # llguidance encodes the text that a grammar forces
+        # llguidance encodes forced text with this tokenizer, which must not pad or cut it.
+        backend.no_padding()
         backend.no_truncation()
         known[(size, *ends)] = shared_vocabulary(backend.to_str(), ends)
     return known[(size, *ends)]

@@ -22,7 +22,8 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A threshold that is met on paper counts as met, whatever the rounding did.
 SLACK = 2.0**-20
 
-# Factors stay within this of 1, so no product is NaN and no subnormal score can move a weight.
+# Factors stay between 2^-63 and 2^63. So none is 0 or infinite, which could make a product NaN, and
+# none is large enough for a subnormal score to move a weight.
 FACTOR_LIMIT = 2.0**63
 
 # 2^f on [-1/2, 1/2], highest power first: a minimax fit with 2^0 = 1, relative error 1.1e-7.

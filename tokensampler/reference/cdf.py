@@ -11,7 +11,8 @@ Words = NDArray[np.uint64]
 
 FINEST_BITS = 63  # the top category alone weighs 2^bits
 
-# The first part of the Philox counter. A sampler puts half its word index there, which is small.
+# The first part of the Philox counter. A sampler puts half its word index there, which is far
+# smaller, so the two never share random words.
 COUNTER_DOMAIN = 0xFFFFFFFF
 
 

@@ -7,7 +7,8 @@ from tokensampler.reference.arithmetic import TOP_WEIGHT
 from tokensampler.reference.draw import draw
 from tokensampler.reference.philox import Key
 
-# The draft was drawn with the position's usual words. Using one of them again would be biased.
+# The draft was drawn with the position's usual words, so a test or a redraw with those would depend
+# on the drafted token, and be biased. These words lie far above them.
 FIRST_REDRAW_WORD = 1 << 20
 ACCEPTANCE_WORD = FIRST_REDRAW_WORD - 1
 

@@ -35,7 +35,8 @@ def read_calls(
     cursor = _Cursor(text)
     if form.arguments == "json" and text.lstrip().startswith(("{", "[")):
         return as_calls(cursor.json()), cursor.index
-    if form.is_list:  # mlx-lm has one name for Mistral's two formats
+    # mlx-lm gives Mistral's two formats one name, so a text that is no JSON list is the other.
+    if form.is_list:
         form = FORMATS["mistral_args"]
     if form.is_json:
         raise ValueError("a call is JSON")

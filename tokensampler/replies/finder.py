@@ -111,7 +111,7 @@ def _outcome(
         return calls if is_valid else [], stop
     if not is_open and (restart := _restart(text, rules)) is not None:
         return [], restart
-    # In a format that only the parser reads, the end marker may have been part of a value.
+    # Give up early only in a format of ours. In another, an end marker may be inside a value.
     has_failed = rules.form is not None and not is_open and not _is_in_a_value(text)
     return ([], len(text)) if is_last or has_failed else None
 

@@ -49,7 +49,7 @@ def _validator() -> "functools.partial[Validator]":
         import regex
 
     def pattern(_: object, text: str, value: object, __: object) -> Iterator[Exception]:
-        """Python's own `re` has no time limit, and one pattern could hold up a server for good."""
+        """Match with a time limit: Python's `re` has none, and a pattern could hang a server."""
         if isinstance(value, str) and not regex.search(text, value, timeout=_PATTERN_SECONDS):
             yield jsonschema.ValidationError("it does not match the pattern")
 

@@ -39,7 +39,7 @@ def sampler_arguments(
 
 
 def stages_from_keywords(order: str, keywords: Mapping[str, object]) -> list[Stage]:
-    """Every value given is checked, also the options of stages that are off."""
+    """The chain of Sampler's keywords. The options of stages that are off are checked too."""
     if not isinstance(order, str) or order not in ORDERS:
         raise ValueError(f"order must be one of {', '.join(map(repr, ORDERS))}, but is {order!r}")
     checked = {
@@ -89,7 +89,7 @@ class _Builder:
         return [stages.Temperature(scale.tolist()), cut, stages.Temperature((1 / scale).tolist())]
 
     def _thinking(self) -> list[Stage]:
-        """A limit on loops needs it too, so that a loop in the thought ends only the thought."""
+        """A Thinking, for a budget, or so that a limit on loops ends a looping thought alone."""
         budget, tokenizer = self._get("thinking_budget"), self._tokenizer
         if budget is None and (tokenizer is None or not self._get("repetition_detection")):
             return []
@@ -134,7 +134,7 @@ class _Builder:
                 options["end_tokens"] = end_tokens(self._settings, self._tokenizer)
                 if value and not options["end_tokens"]:
                     self._need("tokenizer=, or end_tokens")
-                    return None  # nothing ends this text
+                    return None  # there is no end token to mask
             case "dry_multiplier" if value:
                 texts = self._get("dry_sequence_breakers")
                 if texts := DEFAULT_BREAKERS if texts is None else texts:
@@ -162,7 +162,8 @@ class _Builder:
                 return limit
         make: Callable[..., Stage] = STAGES[name]
         if _is_zero(value) and 0 in STAGES[name]._op.off:
-            options = {}  # those that a dialect lets pass while the stage is off
+            # A stage that is off still checks its options, which a dialect may let pass.
+            options = {}
         return make(value, **options)
 
     def _options(self, stage: str) -> dict[str, Any]:
@@ -170,7 +171,8 @@ class _Builder:
         for name, option in OPTIONS.items():
             if stage in option.stages and name in self._settings.values:
                 options[option.field] = value = self._get(name)
-                if _is_zero(value) and not _is_zero(self._get(stage)):  # a Span let it pass
+                # A Span lets a 0 pass unchecked in case the stage is off, but here it is on.
+                if _is_zero(value) and not _is_zero(self._get(stage)):
                     with self._settings.blaming(name):
                         ENTRIES[name].check(name, value)
         return _given(**options)

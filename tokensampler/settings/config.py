@@ -30,7 +30,8 @@ _FOR_SAMPLING = [
 ]
 _TRANSLATED = ("do_sample", "bad_words_ids", "min_new_tokens", "suppress_tokens")
 _FOLLOWED = {*TRANSFORMERS.names, *_TRANSLATED} - {"seed"}
-# The others are too like harmless keys, such as max_tokens.
+# A near miss of one of these is refused as a misspelling. Three names are left out, since harmless
+# keys such as max_tokens are near misses of them.
 _MISSPELLABLE = sorted(_FOLLOWED - {"min_tokens", "min_new_tokens", "end_tokens"})
 # A key that marks each of the files that lie beside a generation config.
 _OTHER_FILES = {

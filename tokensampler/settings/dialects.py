@@ -229,7 +229,7 @@ SERVER = Dialect(
 )
 # With `--defaults model`, the presence and frequency penalties have OpenAI's meaning.
 OPENAI_SERVER = dataclasses.replace(SERVER, fields=_MLX_LM_FIELDS | _ANSWER_ONLY)
-# There the budget is vLLM's own, which writes no message of ours.
+# The plug-in leaves the thinking budget to vLLM, which cannot write our message before the end.
 VLLM_PLUG_IN = dataclasses.replace(
     SERVER, defaults={}, unsupported={**SERVER.unsupported, "reasoning_budget_message": ("",)}
 )

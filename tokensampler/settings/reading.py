@@ -64,7 +64,8 @@ class Settings:
     def over(self, defaults: "Settings") -> "Settings":
         """These, and of the defaults what these leave out."""
         kept = defaults.values
-        if "penalty_window" in self.values:  # a default window must not outrank it
+        # A penalty's own window outranks penalty_window, but not if it is only a default.
+        if "penalty_window" in self.values:
             kept = {name: v for name, v in kept.items() if not name.endswith("_context_size")}
         return Settings(kept | self.values, self.spelled)
 

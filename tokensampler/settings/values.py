@@ -28,7 +28,7 @@ STEPS = {
     "x": ("xtc_probability",),
     "t": ("temperature",),
     "a": ("adaptive_target",),
-    "f": (),  # tail-free sampling, which is served only while it is off
+    "f": (),  # tail-free sampling: no stage has it, so it may be listed but not turned on
 }
 STEP_NAMES = {
     **{"penalties": "e", "dry": "d", "top_n_sigma": "s", "top_k": "k", "min_p": "m", "xtc": "x"},

@@ -10,7 +10,7 @@ from tokensampler.typing import Tokenizer
 
 
 def eos_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """Checked, since mlx-lm takes them from the model's files as they are."""
+    """The tokenizer's end tokens, checked, since mlx-lm reads them unchecked from files."""
     ends: Any = getattr(tokenizer, "eos_token_ids", None)
     if not isinstance(ends, Sized):
         ends = [getattr(tokenizer, "eos_token_id", None)]
