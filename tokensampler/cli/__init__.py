@@ -62,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, KeyboardInterrupt):
             print(file=sys.stderr)
             return 130
-        # The reader has left, as `head` does: give the last flush a home.
+        # The reader has closed the pipe, as `head` does. Python flushes stdout at exit, which would
+        # fail again, so point it at the null device.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

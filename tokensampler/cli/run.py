@@ -132,7 +132,8 @@ def _report(pid: int) -> None:
     is_child = os.getpid() != pid  # a fork inherits exit handlers
     if is_child or not TALLY.is_on or sys.__stderr__ is None:
         return
-    # The write is unbuffered, since Python exits with 120 if it is left with output that fails.
+    # If buffered output cannot be flushed at exit, Python changes the exit status to 120. That
+    # status is the program's, so write past the buffer.
     with contextlib.suppress(OSError, ValueError):
         sys.__stderr__.flush()
         os.write(sys.__stderr__.fileno(), f"tokensampler: {TALLY}\n".encode())

@@ -101,7 +101,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    """Before a model takes minutes to load."""
+    """Refuse bad flags now, before a model takes minutes to load."""
     for name, value in _keywords(args).items():
         try:
             Sampler(**{"end_tokens": [0], name: value})

@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
     stock.add_flags(parser)
     if {"-h", "--help"} & set(args.other_flags):
         add_arguments(parser)
-    # argparse gives no default to a name that the namespace has.
+    # argparse sets no default for a name that the namespace already has. So after a parse into this
+    # one, only the flags that were given are not None.
     unset = argparse.Namespace(**dict.fromkeys(DEFAULT_FLAGS))
     parser.parse_args(args.other_flags, unset)
     flags = parser.parse_args(args.other_flags, args)

@@ -15,7 +15,7 @@ _Maker = Callable[..., object]
 
 _HOMES = ("mlx_lm.sample_utils", "mlx_vlm.sample_utils")
 _MOST_GREEDY = 16
-_greedy: dict[str, object] = {}  # by their arguments, which each shows
+_greedy: dict[str, object] = {}  # greedy samplers, keyed by the arguments that they show
 _stand_ins: dict[_Maker, _Maker] = {}  # by the original
 _warned: set[str] = set()
 

@@ -33,7 +33,8 @@ class MadeSampler(ts.Sampler):
         return cast(MadeSampler, sampler)
 
     def __setattr__(self, name: str, value: object) -> None:
-        # Programs label the function that mlx-lm returns with the settings that they gave it.
+        # Some programs set attributes such as .temp on mlx-lm's sampler, to record what they asked
+        # for. So setting the same value is allowed.
         if name not in vars(self).get("_shown", ()):
             super().__setattr__(name, value)
         elif value != self._shown[name]:
@@ -61,7 +62,7 @@ class MadeSampler(ts.Sampler):
         return drawn
 
     def _count(self, scores: Array, drawn: Array) -> None:
-        """By the tokens' shape, since to read them would wait for a GPU."""
+        """Count tokens by their array's shape, since reading them would wait for a GPU."""
         TALLY.add(self.backend_for(scores).name, math.prod(drawn.shape))
 
     def replace(self, **arguments: object) -> ts.Sampler:

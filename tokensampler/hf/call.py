@@ -73,7 +73,7 @@ class GenerateCall:
     ) -> torch.Tensor:
         """`loop_of` gives the loop that some ids belong to. Each loop has its own `prompt`."""
         if self.drafter is not None and not share_ids(self.drafter, self._model):
-            return scores  # it drafts unaided, and the sampler verifies
+            return scores  # its ids are not the model's, so only the verifying step draws
         if self.drafter is None and self._looks_up and asks_what_is_forbidden(scores):
             return without_stops(self._stops, input_ids, scores, input_ids.unique())
         loop = loop_of(input_ids)
@@ -87,7 +87,8 @@ class GenerateCall:
     def _begin(self, loop: LoopFacts, scores: torch.Tensor) -> Decoding:
         requests, prompts = self._requests, _unpadded(loop.prompt, loop.mask)
         if not self._loops:
-            # Whisper's prompt is its own making, and its first window need not hold every clip.
+            # Whisper writes its own prompt, and its first window may lack some clips, so each clip
+            # starts with no history.
             histories = [[] for _ in loop.clips] if loop.clips else prompts
             sources = _sources(loop, len(histories)) if requests.by_prompt else None
             self.samples = requests.samples(histories, sources, loop.copies, scores)

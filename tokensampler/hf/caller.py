@@ -72,7 +72,8 @@ def _read_frames(processor: Processor) -> Caller | None:
             inputs.get("decoder_attention_mask" if has_encoder else "attention_mask"),
             config.num_return_sequences,
             drafts,
-            free=drafts and processor not in processors,  # another one calls it, and may overrule
+            # Ours is not in the list if another processor calls it, which may overrule it.
+            free=drafts and processor not in processors,
             samples=config.do_sample,
             ends=tuple(id_list(config.eos_token_id)) if drafts else (),
             source=names["inputs_tensor"] if has_encoder else None,

@@ -93,7 +93,8 @@ class Decoding:
         try:
             column, probs = self._draw(ids, scores, probs=True)
         except ts.InvalidScoresError:
-            return scores  # the text may never get here, and if it does, `choose` raises
+            # An empty row in a draft is no fault yet: if the text gets here, `choose` raises.
+            return scores
         return _on_top(column, torch.from_numpy(probs).gather(1, column.cpu()), scores)
 
     def end(self, rows: Iterable[int]) -> None:
@@ -165,7 +166,8 @@ class Decoding:
     def _logarithms(self, probs: NDArray[np.float64]) -> torch.Tensor:
         with np.errstate(divide="ignore"):
             logprobs = np.log(probs).astype(np.float32)
-        if self._ended and self.loop.pad is not None:  # they are certain to get padding
+        # An ended row gets the padding token whatever is drawn, so that has probability 1.
+        if self._ended and self.loop.pad is not None:
             is_pad = np.arange(probs.shape[1]) == self.loop.pad
             logprobs[list(self._ended)] = np.where(is_pad, 0, -np.inf)
         return torch.from_numpy(logprobs)

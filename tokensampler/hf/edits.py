@@ -49,7 +49,8 @@ def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
     held_back = [set(stage.end_tokens) for stage in sampler.stages if isinstance(stage, MinTokens)]
     if config.min_new_tokens and _ends(config) in held_back:
         names.append("min_new_tokens")
-    # After a forced first token, transformers suppresses these at the second, as no stage does.
+    # With a forced first token, transformers suppresses these at the second and our stage at the
+    # first, so the two do not overlap.
     first = None if config.forced_bos_token_id is not None else config.begin_suppress_tokens
     if first and any(tokens.issuperset(first) for tokens in held_back):
         names.append("begin_suppress_tokens")

@@ -130,7 +130,8 @@ def _run_model(
     requests.prompts_done += len(call.samples) // copies
     if call.decoding.loop.record and getattr(output, "scores", None):
         output.scores = tuple(call.decoding.scores[i] for i in range(len(output.scores)))
-    given.clear()  # it and the processor refer to each other, and would keep the inputs alive
+    # `given` and the processor refer to each other, and that cycle would keep the inputs alive.
+    given.clear()
     return output
 
 

@@ -15,7 +15,10 @@ _WAY_ROUND = "append the ids yourself, and pass generated= to a SamplerLogitsPro
 
 
 def repeat_prompts(arguments: GenerateKeywords, copies: int) -> bool:
-    """Whether it could. transformers does so only under do_sample, which costs a draw a step."""
+    """Repeat each prompt for num_return_sequences, and say whether that was possible.
+
+    transformers repeats them only under do_sample, which adds its own draw to each step.
+    """
     given, config = arguments.given, arguments.model.generation_config
     names = {name for name, value in given.items() if value is not None}
     inputs = {name for name in names - _LOOP_ARGUMENTS if not hasattr(config, name)}

@@ -45,7 +45,8 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         self._options: dict[str, Any] = {
             name: value for name, value in options.items() if value is not None
         }
-        self._calls: dict[int, GenerateCall] = {}  # by the id of a config that lives as long
+        # Keyed by the id of the call's config. An entry goes when that config is freed.
+        self._calls: dict[int, GenerateCall] = {}
         self._own_loop: tuple[GenerateCall, LoopFacts, Trail] | None = None
         self._rows: list[Sample] = []
         self._has_warned = False

@@ -82,7 +82,8 @@ class Requests:
     @property
     def takes_seed_for_each_loop(self) -> bool:
         unseeded = self._values["seeds"] is None and all(s.seed is None for s in self.samplers)
-        return unseeded and not self.reports  # a seed that is reported has to replay all loops
+        # Details report one seed for a row, so then all its loops must follow from that one.
+        return unseeded and not self.reports
 
     def samples(
         self,
@@ -251,7 +252,8 @@ def _key_by_prompt(
 def split(sampler: ts.Sampler, rows: int, copies: int) -> tuple[list[ts.Sampler], tuple[int, ...]]:
     """A sampler for each row, from settings that are for each row or else for each prompt."""
     if isinstance(sampler.seed, list):
-        sampler = sampler.replace(seed=None)  # the seeds need not be counted as the settings are
+        # `split` would want a seed for each row, but the seeds may be for each prompt.
+        sampler = sampler.replace(seed=None)
     try:
         return sampler.split(rows), (rows,)
     except ValueError:

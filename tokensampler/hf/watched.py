@@ -70,7 +70,8 @@ class WatchedCall(GenerateCall):
             refuse_old_whisper()
             given["monitor_progress"] = functools.partial(self._see, arguments["monitor_progress"])
             if arguments["logprob_threshold"] is not None:
-                given["temperature"] = 0.0  # Whisper computes with it, and takes this for greedy
+                # Whisper's threshold needs a number for the temperature, and 0 means greedy.
+                given["temperature"] = 0.0
         if arguments["assistant_early_exit"] and inspect.ismethod(run):  # it is its own assistant
             return functools.partial(run.__func__, self._as_drafter(run.__self__))
         generate: Callable[..., object] = run
@@ -142,7 +143,8 @@ class WatchedCall(GenerateCall):
 
     def _watched(self, criterion: Criterion) -> Criterion:
         """The stopping criterion, made to tell this processor which rows it ends."""
-        # transformers knows its own by their type. Drafts are for one row, whose end is the loop's.
+        # transformers replaces a default criterion with one of the same type, which a wrapper would
+        # hide. A loop with drafts has one row and stops with it, so it needs no watching.
         if self._drafts or not self._ends or type(criterion) in _REPLACE_A_DEFAULT:
             return criterion
         return _Watched(criterion, self)
@@ -165,7 +167,10 @@ class WatchedCall(GenerateCall):
             users(progress)
 
     def _take_over_for_grammars(self) -> int:
-        """Gives min_new_tokens. transformers would mask the end even where nothing else is left."""
+        """Take min_new_tokens from transformers, and return it.
+
+        transformers would mask the end token even where a grammar allows nothing else.
+        """
         arguments, given = self._arguments, self._arguments.given
         if self._drafts:  # there is one row, and only eos_token_id keeps drafts from running on
             own = end_tokens(self._requests.each("grammar", 1, 1)[0])

@@ -76,7 +76,8 @@ class Wrapped:
             Template(each) if not stateless and may_keep_state(each) else None
             for each in processors
         ]
-        self._turns = _Turns()  # shared with the copies, as stateless processors are
+        # The copies of `for_request` share the stateless processors, so they share this too.
+        self._turns = _Turns()
         self._reset(one_request=False)
 
     def _reset(self, one_request: bool) -> None:

@@ -127,7 +127,7 @@ def batch_generate(
 
 
 def _raise_failures(lanes: list[Lane], result: BatchResponse) -> None:
-    """The error of a hook or a processor keeps its type, by which its author catches it."""
+    """Raise for the failed prompts. A hook's error keeps its type, so its author can catch it."""
     failed = {number: lane.error for number, lane in enumerate(lanes) if lane.error is not None}
     if not failed:
         return
@@ -191,7 +191,7 @@ def _limits(max_tokens: int | Sequence[int], count: int) -> list[int]:
 
 
 def _one_each(name: str, noun: str, given: object, count: int) -> list[int]:
-    """`Sampler.start` checks the values. Objects keep seeds beyond 2^63 exact."""
+    """One value for each prompt, kept as objects: NumPy would round seeds beyond 2^63."""
     values = np.array(given.tolist() if hasattr(given, "tolist") else given, object)
     if values.shape != (count,) or None in values:
         raise ValueError(
@@ -219,7 +219,8 @@ def _samplers_and_keys(
         samplers, shares_seed = one.split(count), seeds is None and not by_prompt
     row_seeds = [None] * count if seeds is None else _one_each("seeds", "seed", seeds, count)
     if stream is None and by_prompt:
-        return samplers, row_seeds, [None] * count  # the sampler counts
+        # The sampler takes as the stream how often it has seen each prompt.
+        return samplers, row_seeds, [None] * count
     if stream is None or isinstance(stream, int | np.integer):
         first = int(stream or 0)
         return samplers, row_seeds, [first + (row if shares_seed else 0) for row in range(count)]

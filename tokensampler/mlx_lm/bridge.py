@@ -140,7 +140,8 @@ class Lane:
             token, self.error = int(on_host(last.batch.token, last.row)), last.error
             self._has_ended = token in self._bridge.end_tokens or self.position + 1 >= self._limit
             if self.error is None and self.generation.sampler.needs_history:
-                # Histories on the host reach a GPU as one table, and lazy ones as copies of each.
+                # Put the id on the host: histories there go up as one table for all rows, but each
+                # lazy one needs copies of its own.
                 self.generation.follow([token], start=self._resumed_at + self.position)
         if self.error is None and not self._has_ended:
             try:

@@ -74,7 +74,8 @@ class Pair(Lane):
         self._start = functools.partial(sampler.start, seed=seed, stream=stream, grammar=grammar)
         self._grammar, self._has_prompt = grammar, prompt is not None
         if prompt is None and generated is not None:
-            grammar = None  # without the prompt, it cannot yet tell whether those ids are thinking
+            # Only the prompt tells whether `generated` is a thought, so `_begin` adds the grammar.
+            grammar = None
         generation = self._start(prompt, generated=generated, grammar=grammar)
         super().__init__(Bridge(), generation, own_processors)
         self._has_controls = self._grammar is not None or any(
@@ -120,7 +121,8 @@ class Pair(Lane):
         elif tokens.size != self._first_size + self.position + 1:
             tokens = self._out_of_turn(tokens)
         if self._stays_behind and self._follows_text:
-            mx.async_eval(tokens)  # ahead of the scores, so that reading them waits for no scores
+            # A GPU works in order, so ids queued before the scores can be read without them.
+            mx.async_eval(tokens)
         self._shown = tokens
         return Lane.process(self, tokens, scores)
 
@@ -141,7 +143,8 @@ class Pair(Lane):
         if self._follows_text and self.position:
             self._take_written(scores)
         if self._has_controls and self.generation.finished:
-            # mlx-lm asks past the end, where a ban on repeats could leave nothing to draw.
+            # mlx-lm asks for one token past the end. A ban on repeats could leave none to draw
+            # there, so repeat the end token.
             end = self.generation.tokens[-1:]
             self.generation.append(end)
             self._token = mx.array(end, mx.uint32)
@@ -166,7 +169,8 @@ class Pair(Lane):
         """A loop may write a token other than ours, as mlx-vlm does to end a model's thinking."""
         start = self._resumed_at + self.position - 1
         if self._on_gpu and not self._stays_behind:
-            self.generation.follow(self._shown[-1:], start=start)  # comparing them would wait
+            # Comparing it with our token would wait for the GPU, so take it unread.
+            self.generation.follow(self._shown[-1:], start=start)
             return
         mx.eval(self._shown, () if self._on_gpu else scores)  # for the CPU, one wait for both
         written = memoryview(self._shown)[-1]

@@ -146,14 +146,16 @@ def _spread(subject: Subject, row: Row, dtype: str) -> str:
     groups = {"the top id": ~others}
     for start, end in ((size * i // 4, size * (i + 1) // 4) for i in range(4)):
         groups[f"other ids from {start:,} to {end - 1:,}"] = others & (ids >= start) & (ids < end)
-    groups["other odd ids"] = others & (ids % 2 == 1)  # an id that passes through a float is even
+    # A float too narrow for an id rounds it to an even one, so count the odd ids.
+    groups["other odd ids"] = others & (ids % 2 == 1)
     groups["ids from 65,536"] = ids >= EDGE
     return _frequencies(subject, row, DRAWS, groups, dtype)
 
 
 def _tail(subject: Subject, row: Row, tail: Ids) -> str:
     draws = math.ceil(TAIL_HITS / max(softmax(row)[tail].sum(), TAIL_HITS / MOST_TAIL_DRAWS))
-    # A search that runs off the end of its CDF is often clamped, which keeps the tail's total.
+    # A search that runs off the end of its CDF is often clamped to the last id. The tail's total is
+    # then right, so the last id is counted by itself.
     groups = {"the tail": tail, "the last id": np.arange(len(row)) == len(row) - 1}
     return _frequencies(subject, row, max(draws, DRAWS), groups)
 

@@ -63,7 +63,7 @@ class Subject:
         return np.concatenate([self.call(part, dtype).ravel() for part in shaped])
 
     def find_shape(self, row: NDArray[Any]) -> None:
-        """So that a sampler for one shape only fails the checks of rank, and not all the rest."""
+        """Find a rank that the sampler takes, so that refusing others fails only their checks."""
         for rank, takes_batches in (2, True), (2, False), (1, False), (3, False), (2, True):
             self.rank, self.takes_batches = rank, takes_batches
             try:

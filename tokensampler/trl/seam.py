@@ -55,7 +55,7 @@ def generation_config(trainer: Trainer) -> GenerationConfig:
 
 
 def scoring_temperature(trainer: Trainer) -> float:
-    """It is built into the model's head when the trainer is made, so it cannot be changed."""
+    """The update's temperature, which TRL builds into the model's head with the trainer."""
     return float(trainer.temperature)
 
 

@@ -22,7 +22,7 @@ _IDLE: dict[str, tuple[object, ...]] = {
     "top_k": (0, -1),
     "min_p": (0,),
 }
-# These act as usual, unless one of these stages would do the same again.
+# vLLM applies these itself. Each is refused beside its twin among our stages, as both would act.
 _TWINS: dict[str, tuple[object, type[ts.Stage]]] = {
     "repetition_penalty": (1, ts.RepetitionPenalty),
     "presence_penalty": (0, ts.PresencePenalty),

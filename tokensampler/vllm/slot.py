@@ -54,7 +54,11 @@ class Slot:
     def _before_preemption(
         self, prompt: list[int], tokens: list[int], others: Iterable["Slot"]
     ) -> ts.Generation | None:
-        """A stage's memory cannot be had from the ids, and vLLM does not say who has come back."""
+        """The generation that this request had before vLLM preempted it, if it is still kept.
+
+        A stage's memory cannot be rebuilt from the ids, and vLLM does not say which request has
+        come back. So this looks for one with the same settings and text.
+        """
         for other in others:
             earlier = other.generation
             if earlier is None or other._identity != self._identity or earlier.prompt != prompt:

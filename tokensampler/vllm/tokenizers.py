@@ -39,7 +39,7 @@ class ModelTokenizer:
         return self._size
 
     def __getattr__(self, name: str) -> object:
-        """The controls read its vocabulary and its chat template."""
+        """Pass all else on, since the controls read the vocabulary and the chat template."""
         return getattr(self._inner, name)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
