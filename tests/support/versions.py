@@ -43,8 +43,10 @@ LIMITS = [
         r"test_plain_and_streamed\[(history|hook)|test_an_unseeded_request_tells_the_seed"
         r"|test_a_request_resumes_with_the_tokens_of_one_run\[False-(history|hook)"
         r"|test_the_answer_follows_thinking_that_the_prompt_opened"
-        r"|test_a_pair_refuses_a_second_prompt|test_a_prompt_that_is_not_the_request_s_is_refused",
+        r"|test_a_pair_refuses_a_second_prompt|test_a_prompt_that_is_not_the_request_s_is_refused"
+        r"|released_tokens\[in_mlx_lm\.pair(_with_history_or_memory)?\]",
     ),
+    ("mlx-lm", (0, 32), "these thinking markers", r"markers_that_mlx_lm_finds\[tokens[24]"),
     (
         "mlx-lm",
         (0, 32),
