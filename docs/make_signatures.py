@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 import textwrap
 from pathlib import Path
 
@@ -21,7 +22,7 @@ RESULTS = "BatchDraw Check Choice Details Draw Explanation Generation Grammar Re
 
 
 def filled(text):
-    return textwrap.fill(text, 96, subsequent_indent=" " * 8, break_on_hyphens=False)
+    return textwrap.fill(text, 110, subsequent_indent=" " * 8, break_on_hyphens=False)
 
 
 def call(name, function):
@@ -48,7 +49,8 @@ def members(owner, is_made):
     return [filled(f"    {', '.join(names)}"), *methods] if names else methods
 
 
-def entry(name, value):
+def entry(name, module):
+    value = getattr(module, name)
     if inspect.isfunction(value):
         return [call(name, value)]
     if not inspect.isclass(value) or value.__name__ != name:  # an alias of a type
@@ -60,12 +62,27 @@ def entry(name, value):
     return [call(name, value) if is_made else name, *members(value, is_made)]
 
 
+def described(name, module):
+    """A type with its summary and those of its members, since no other page explains them."""
+    value = getattr(module, name)
+    if not inspect.isclass(value) or value.__name__ != name:  # an alias: a string follows it
+        summary = re.search(rf'^{name}\b.*\n"""(.*)"""', inspect.getsource(module), re.MULTILINE)
+        return [filled(f"{name}  # {summary[1]}")]
+    lines = [filled(f"{name}  # {value.__doc__}")]
+    for member, held in vars(value).items():
+        if not member.startswith("_"):
+            head = call(f"    .{member}", held) if callable(held) else f"    .{member}"
+            lines.append(filled(f"{head}  # {held.__doc__}" if held.__doc__ else head))
+    return lines
+
+
 def page():
     parts = [HEAD.strip()]
     for suffix in MODULES:
         module = importlib.import_module(f"tokensampler{suffix}")
         names = sorted(module.__all__, key=str.lower)
-        lines = [line for name in names for line in entry(name, getattr(module, name))]
+        lines_of = described if suffix == ".typing" else entry
+        lines = [line for name in names for line in lines_of(name, module)]
         parts += [f"## {module.__name__}", "\n".join(["```text", *lines, "```"])]
     return "\n\n".join(parts) + "\n"
 

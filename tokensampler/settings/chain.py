@@ -89,7 +89,7 @@ class _Builder:
         return [stages.Temperature(scale.tolist()), cut, stages.Temperature((1 / scale).tolist())]
 
     def _thinking(self) -> list[Stage]:
-        """A Thinking, for a budget, or so that a limit on loops ends a looping thought alone."""
+        """A budget needs a Thinking. So does a loop limit, to end a thought and not the text."""
         budget, tokenizer = self._get("thinking_budget"), self._tokenizer
         if budget is None and (tokenizer is None or not self._get("repetition_detection")):
             return []

@@ -25,7 +25,7 @@ def switch(default: bool = False, name: str | None = None) -> Any:
 
 
 class Stage:
-    """The base of the built-in stages. A stage of your own is a hook, not a subclass.
+    """The base of the built-in stages. One of your own is a hook or a control, not a subclass.
 
     Each is a frozen dataclass, whose `setting` and `switch` fields are its step's settings.
     """
