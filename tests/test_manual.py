@@ -1,6 +1,7 @@
 """What is generated in the manual is current."""
 
 import runpy
+import sys
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.tools import missing
 from tests.test_examples import ROOT
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="both scripts import TRL, which needs 3.11")
 @pytest.mark.parametrize("name", ["make_signatures", "make_table"])
 def test_the_page_is_current(name):
     try:
