@@ -14,7 +14,7 @@ from tests.mlx_lm.processes import LOOPBACK
 from tests.mlx_lm.servers import serving
 from tests.server.recording import HELLO, with_folders
 
-COMPLETIONS = "/v1/completions"
+COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 10**9, "ignore_eos": True}
 
 
@@ -62,10 +62,11 @@ class Client:
             response.data = response.read()
         return response
 
-    def refusal(self, body, status=400):
-        route = "/v1/chat/completions" if "messages" in body else COMPLETIONS
+    def refusal(self, body, status=400, headers=None):
+        route = CHATS if "messages" in body else COMPLETIONS
         body = {name: with_folders(value, self.folders) for name, value in body.items()}
-        response = self.send(route, body if "messages" in body else {"prompt": "x", **body})
+        body = body if "messages" in body else {"prompt": "x", **body}
+        response = self.send(route, body, headers=headers)
         assert response.status == status, response.data
         return error_of(response.data)
 
@@ -73,10 +74,11 @@ class Client:
         return socket.create_connection((LOOPBACK, self.port), 120)
 
     def begin(self, body, missing=0):
-        """A socket that has sent a completion, all but its last `missing` bytes."""
+        """A socket that has sent a request, all but its last `missing` bytes."""
         data = json.dumps({name: with_folders(v, self.folders) for name, v in body.items()})
         head = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
-        request = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\n{head}Content-Length: {len(data)}"
+        route = CHATS if "messages" in body else COMPLETIONS
+        request = f"POST {route} HTTP/1.1\r\nHost: x\r\n{head}Content-Length: {len(data)}"
         connection = self.connect()
         connection.sendall(f"{request}\r\n\r\n{data[: len(data) - missing]}".encode())
         return connection

@@ -1,9 +1,11 @@
 """`tokensampler serve`'s flags, and its start."""
 
+import argparse
 import json
 import os
 import shutil
 import socket
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,7 @@ from tests.mlx_lm.processes import LOOPBACK
 from tests.server.clients import error_of, watched
 from tests.server.models import A
 from tokensampler.cli import main
+from tokensampler.cli.serve import add_mlx_lm_flags
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +58,6 @@ def with_config(folders, folder, **config):
         ("ResponseGenerator._tokenize", lambda self, request: None),
         ("ModelProvider.load", lambda self, path: None),
         ("CompletionRequest", None),
-        ("main", lambda: None),
     ],
 )
 def test_it_refuses_to_start_if_a_name_of_mlx_lm_has_moved(serve, monkeypatch, name, replacement):
@@ -64,6 +66,21 @@ def test_it_refuses_to_start_if_a_name_of_mlx_lm_has_moved(serve, monkeypatch, n
     else:
         monkeypatch.setattr(f"{mlx_lm.server.__name__}.{name}", replacement)
     assert_one_line(serve(), name, "mlx-lm==0.32.2")
+
+
+def test_the_flags_are_mlx_lm_s_with_its_defaults(monkeypatch):
+    ours, theirs = argparse.ArgumentParser(), []
+    add_mlx_lm_flags(ours)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(argparse.ArgumentParser, "parse_args", lambda p: sys.exit(theirs.append(p)))
+        mlx_lm.server.main()
+    assert vars(ours.parse_args([])) | {"allowed_origins": ["*"]} == vars(theirs[0].parse_args([]))
+
+    given = ["--allowed-origins=https://a.test,https://b.test", '--chat-template-args={"a": 1}']
+    given += ["--kv-bits=4", "--temp=1", "--top-k=2", "--model=1", "--pipeline"]
+    for size in "7", "1.1M", "2 gb", ".5G":
+        flags = [*given, "--prompt-cache-bytes", size]
+        assert ours.parse_args(flags) == theirs[0].parse_args(flags)
 
 
 def test_it_ends_with_one_line_if_it_cannot_start(serve, tmp_path):

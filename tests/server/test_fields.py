@@ -26,7 +26,7 @@ def stages(lm, openai=False, **body):
 
 def test_the_reader_imports_no_mlx_and_no_web_framework():
     code = "import sys, tokensampler.server.sampling; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    modules = subprocess.check_output([sys.executable, "-E", "-c", code], text=True).split()
     assert "pydantic" in modules
     assert not {"mlx", "mlx_lm", "starlette", "uvicorn", "transformers"} & set(modules)
 

@@ -11,6 +11,7 @@ from mlx_lm.models import llama, mamba
 from tests.emulator import metal_device
 from tests.support.tiny_models import CONFIG, VOCAB_SIZE
 from tokensampler.backends.metal import device
+from tokensampler.cli.serve import add_mlx_lm_flags
 from tokensampler.server import stock
 from tokensampler.server.alone import Alone
 from tokensampler.server.batch import Batched
@@ -29,7 +30,7 @@ RECURRENT |= {"use_bias": False, "use_conv_bias": True}
 
 def load(folder, draft=None):
     parser = argparse.ArgumentParser()
-    stock.add_flags(parser)
+    add_mlx_lm_flags(parser)
     own = argparse.Namespace(defaults="mlx-lm", given=[])
     flags = parser.parse_args(["--prefill-step-size=5"], own)
     return Loaded(stock.make_provider(flags), ModelKey(str(folder), None, draft), flags)

@@ -1,8 +1,11 @@
 """`tokensampler serve`: an OpenAI-compatible server, with mlx-lm's flags and some of its own."""
 
 import argparse
+import json
 import os
 import re
+from collections.abc import Callable
+from decimal import Decimal
 
 from tokensampler.cli.errors import CommandError, Parser, import_extra, positive
 
@@ -42,6 +45,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, type=positive, default=default, metavar=metavar, help=text)
 
 
+def add_mlx_lm_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of `mlx_lm.server`, with its defaults."""
+    valued: list[tuple[str, Callable[[str], object], object, str]] = [
+        ("--model", str, None, "the model's folder, or its name on Hugging Face"),
+        ("--adapter-path", str, None, "a folder with an adapter for it"),
+        ("--host", str, "127.0.0.1", "the address to listen on"),
+        ("--port", int, 8080, "the port to listen on"),
+        ("--allowed-origins", _origins, None, "with commas, the only web pages to serve, or *"),
+        ("--draft-model", str, None, "a model for speculative decoding"),
+        ("--num-draft-tokens", int, 3, "how many tokens it drafts in a round"),
+        ("--chat-template", str, "", "a template in place of the model's"),
+        ("--chat-template-args", json.loads, "{}", "the template's variables, as JSON"),
+        ("--temp", float, 0.0, "the temperature, unless a request has one"),
+        ("--top-p", float, 1.0, "top-p, unless a request has one"),
+        ("--top-k", int, 0, "top-k, unless a request has one"),
+        ("--min-p", float, 0.0, "min-p, unless a request has one"),
+        ("--max-tokens", int, 512, "the limit of an answer, unless a request has one"),
+        ("--decode-concurrency", int, 32, "how many choices are written at once"),
+        ("--prompt-concurrency", int, 8, "how many prompts are read at once"),
+        ("--prefill-step-size", int, 2048, "how many tokens of a prompt are read in a step"),
+        ("--prompt-cache-size", int, 10, "how many prompts' KV caches are kept"),
+        ("--prompt-cache-bytes", _decimal_size, None, "their limit, in bytes, MB or GB"),
+        ("--kv-bits", int, None, "quantise the KV cache, and so serve one request at a time"),
+        ("--kv-group-size", int, 64, "the size of a quantised group"),
+        ("--quantized-kv-start", int, 5000, "the position from which it is quantised"),
+    ]
+    for flag, kind, default, meaning in valued:
+        text = meaning if default in (None, "") else f"{meaning} (default: %(default)s)"
+        parser.add_argument(flag, type=kind, default=default, help=text)
+    levels = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
+    parser.add_argument("--log-level", choices=levels, default="INFO", help="(default: INFO)")
+    for flag, meaning in [
+        ("--trust-remote-code", "run the code that comes with a model"),
+        ("--use-default-chat-template", "for a tokenizer that has no template of its own"),
+        ("--pipeline", "under mlx.launch, give each rank whole layers"),
+    ]:
+        parser.add_argument(flag, action="store_true", help=meaning)
+
+
+def _origins(text: str) -> list[str]:
+    """As browsers send them."""
+    return [origin.strip().rstrip("/") for origin in text.split(",")]
+
+
+def _decimal_size(text: str) -> int:
+    """As in mlx-lm, whose MB is a million bytes."""
+    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([MG])B?)?", text.strip().upper())):
+        raise argparse.ArgumentTypeError(f"must be a size such as 4GB, but is {text!r}")
+    return int(Decimal(match[1]) * {None: 1, "M": 10**6, "G": 10**9}[match[2]])
+
+
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMG])I?)?B?", text.strip().upper())
     if not match or (size := int(float(match[1]) * _UNITS[match[2] or ""])) < 1:
@@ -62,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
     from tokensampler.server.models import DEFAULT_FLAGS
 
     parser = Parser(prog="tokensampler serve", description="An OpenAI-compatible server.")
-    stock.add_flags(parser)
+    add_mlx_lm_flags(parser)
     if {"-h", "--help"} & set(args.other_flags):
         add_arguments(parser)
     # argparse sets no default for a name that the namespace already has. So after a parse into this

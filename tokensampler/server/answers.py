@@ -5,7 +5,7 @@ import time
 import uuid
 
 from tokensampler.server.bodies import ChatBody, Json
-from tokensampler.server.jobs import Delta, Entry, Job, Usage
+from tokensampler.server.jobs import Delta, Job, Logprob, Usage
 from tokensampler.server.models import DEFAULT
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
@@ -70,16 +70,16 @@ def _unnumbered(calls: list[Json]) -> list[Json]:
     return [{key: value for key, value in call.items() if key != "index"} for call in calls]
 
 
-def _token(entry: Entry) -> Json:
+def _token(entry: Logprob) -> Json:
     text = entry.spelling.decode(errors="replace")
     return {"id": entry.id, "token": text, "bytes": list(entry.spelling), "logprob": entry.logprob}
 
 
-def _entry(entry: Entry) -> Json:
+def _entry(entry: Logprob) -> Json:
     return {**_token(entry), "top_logprobs": [_token(other) for other in entry.alternatives]}
 
 
-def _columns(entries: list[Entry]) -> Json:
+def _columns(entries: list[Logprob]) -> Json:
     """The shape of a completion's log-probabilities, whose alternatives have the token too."""
     return {
         "tokens": [_name(entry) for entry in entries],
@@ -89,7 +89,7 @@ def _columns(entries: list[Entry]) -> Json:
     }
 
 
-def _by_name(entry: Entry) -> dict[str, float]:
+def _by_name(entry: Logprob) -> dict[str, float]:
     logprobs: dict[str, float] = {}
     for other in *entry.alternatives, entry:
         if other is not entry or all(each.id != entry.id for each in entry.alternatives):
@@ -97,7 +97,7 @@ def _by_name(entry: Entry) -> dict[str, float]:
     return logprobs
 
 
-def _name(entry: Entry) -> str:
+def _name(entry: Logprob) -> str:
     """OpenAI spells out the bytes of part of a character, so that the keys of a mapping differ."""
     try:
         return entry.spelling.decode()

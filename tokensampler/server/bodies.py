@@ -1,15 +1,16 @@
 """The bodies of the two kinds of request, from bytes to checked fields."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import Field, JsonValue
 
-from tokensampler.server.errors import ApiError
+from tokensampler.server import sillytavern
 from tokensampler.server.fields import Id, SamplingFields, Text, field, flag
+from tokensampler.server.parsing import parse_json
+from tokensampler.settings.dialects import SERVER
 
-DEEPEST = 100  # objects and lists inside each other
+LARGE_BODY = 1 << 20  # bytes, from which a body is read in a process and tokenized in turn
 MOST_STOPS, MOST_STOP_CHARACTERS = 512, 16_384
 MOST_N, MOST_CHOICES = 128, 2048  # for one prompt, and for all of a request's
 MOST_PROMPT = 1 << 23  # characters or ids; a tokenizer takes many times their size in memory
@@ -22,27 +23,6 @@ PromptIds: TypeAlias = Annotated[list[Id], Field(min_length=1, fail_fast=True)]
 _IMAGE_TYPES = ("image_url", "input_image", "image")
 _B = TypeVar("_B", bound="Body")
 _Several = Field(min_length=1, max_length=MOST_CHOICES)
-
-
-def parse_json(data: bytes) -> Json:
-    too_deep = ApiError(400, f"the request's body is nested deeper than {DEEPEST} levels")
-    try:
-        body = json.loads(data)
-    except RecursionError:
-        raise too_deep from None
-    except UnicodeDecodeError as error:
-        raise ApiError(400, f"the request's body must be UTF-8: {error}") from None
-    except ValueError as error:
-        raise ApiError(400, f"the request's body cannot be read as JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise ApiError(400, "the request's body must be a JSON object")
-    level: list[Any] = [body]
-    for _ in range(DEEPEST):
-        inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inside for item in items if isinstance(item, (dict, list))]
-        if not level:
-            return body
-    raise too_deep
 
 
 def _length(value: object) -> int:
@@ -129,6 +109,11 @@ class Body(SamplingFields):
     max_digits: int | None = field("a whole number from 1 to 15", ge=1, le=15)
 
     _without_draft = False
+
+    @classmethod
+    def parse(cls: type[_B], data: bytes) -> _B:
+        names = {*cls.model_fields, *cls.SPELLINGS, *cls.UNSUPPORTED, *SERVER.names}
+        return cls.read(parse_json(data, names | sillytavern.MARKS))
 
     @classmethod
     def read(cls: type[_B], body: Mapping[str, object]) -> _B:
@@ -239,3 +224,8 @@ class ChatBody(Body):
                     url = part.get("image_url", part.get("image"))
                     found.append((part, url.get("url") if isinstance(url, dict) else url))
         return found
+
+    def linked_images(self) -> list[tuple[Json, str]]:
+        """Those that are yet to be fetched."""
+        urls = ((part, url) for part, url in self.images() if isinstance(url, str))
+        return [(part, url) for part, url in urls if url.startswith(("http://", "https://"))]

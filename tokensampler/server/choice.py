@@ -7,7 +7,7 @@ from tokensampler.controls.spelling import spelling_of
 from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
 from tokensampler.server import logprobs
 from tokensampler.server.errors import ApiError, as_api_error
-from tokensampler.server.jobs import Entry
+from tokensampler.server.jobs import Logprob
 from tokensampler.server.rules import Rules
 from tokensampler.server.sampling import vocab_size
 from tokensampler.server.text import ChoiceText
@@ -43,7 +43,7 @@ class ChoiceLane(Lane):
             raise as_api_error(error)
         if status := int(on_host(drawn.batch.status, drawn.row)):
             self._report(ts.Status(status), position)
-        entry: Entry | None = None
+        entry: Logprob | None = None
         if self.logprobs is not None:
             entry = logprobs.of_draw(self._spelling, token, drawn, self.logprobs)
         elif (count := self._alternatives) is not None:

@@ -1,8 +1,12 @@
 """Failures, and the form that OpenAI's clients expect them in."""
 
+import functools
 import json
+import logging
 
 from tokensampler.server.fields import FieldError
+
+log = logging.getLogger(__name__)
 
 
 class StartError(Exception):
@@ -17,6 +21,10 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+
+    def __reduce__(self) -> tuple[object, ...]:
+        rebuild = functools.partial(ApiError, param=self.param, code=self.code)
+        return rebuild, (self.status, str(self))
 
     def as_json(self) -> dict[str, str | None]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -33,3 +41,10 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, FieldError):
         return ApiError(400, str(error), param=error.field)
     return ApiError(500, f"generation failed: {error}")
+
+
+def reported(error: Exception) -> ApiError:
+    """The same, and in the log too unless it is the request's fault."""
+    if not isinstance(error, ApiError | FieldError):
+        log.error("A request failed", exc_info=error)
+    return as_api_error(error)

@@ -1,25 +1,32 @@
 """The open requests, as the thread that speaks HTTP sees them."""
 
 import asyncio
+import functools
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeAlias
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tokensampler.server import stock
 from tokensampler.server.answers import Answer
-from tokensampler.server.errors import ApiError
+from tokensampler.server.errors import ApiError, reported
 from tokensampler.server.jobs import Cancel, Delta, Event, Job, Progress, Usage
 from tokensampler.server.scheduler import Scheduler
+from tokensampler.server.side import SideTask
 
 CLIENT_LEFT = 499  # nobody receives it, but it shows in the log
 
+Events: TypeAlias = "asyncio.Queue[Event]"
+
 
 class Exchange:
-    """Passes jobs to the scheduler, and its events to each job's queue."""
+    """Makes each request's job, passes it to the scheduler, and queues the events that follow."""
 
     def __init__(self, scheduler: Scheduler, most_requests: int) -> None:
-        self.ids = itertools.count()
+        self.fingerprint = stock.system_fingerprint()
+        self._ids = itertools.count()
         self._scheduler, self._most_requests = scheduler, most_requests
         self._queues: dict[int, asyncio.Queue[Event]] = {}
         self._is_closed = False
@@ -42,16 +49,36 @@ class Exchange:
             problem = f"the server has {len(self._queues)} open requests, which is its limit"
             raise ApiError(503, f"{problem} (--max-requests)", code="too_many_requests")
 
-    def open(self, job: Job) -> "asyncio.Queue[Event]":
+    def open(self) -> tuple[int, Events]:
+        """A place among the open requests, which it keeps until it is dropped or has ended."""
         self.check_room()
-        events = self._queues[job.id] = asyncio.Queue()
-        self._scheduler.order(job)
-        return events
+        events = self._queues[job_id := next(self._ids)] = asyncio.Queue()
+        return job_id, events
 
-    def drop(self, job: Job) -> None:
-        """Stop the job's generation, if it is still going."""
-        if self._queues.pop(job.id, None) is not None:
-            self._scheduler.order(Cancel(job.id))
+    async def start(self, job_id: int, make_job: Callable[[int], Job]) -> Job:
+        """Make the job and order it. An error in the request's queue stops the making."""
+        loop, events = asyncio.get_running_loop(), self._queues[job_id]
+
+        def done(outcome: Job | Exception) -> None:
+            event: Event = outcome if isinstance(outcome, Job) else reported(outcome)
+            if not self._is_closed:
+                loop.call_soon_threadsafe(self._route, [(job_id, event)])
+
+        side = SideTask(functools.partial(make_job, job_id), done)
+        try:
+            job = await events.get()
+        finally:
+            side.stop()
+        if isinstance(job, ApiError):
+            raise job
+        assert isinstance(job, Job)
+        self._scheduler.order(job)
+        return job
+
+    def drop(self, job_id: int) -> None:
+        """Stop the job, if it is still going."""
+        self._queues.pop(job_id, None)
+        self._scheduler.order(Cancel(job_id))
 
     def _route(self, events: list[tuple[int, Event]]) -> None:
         for job_id, event in events:
@@ -66,61 +93,65 @@ def _closing() -> ApiError:
 
 
 class Reply:
-    """An ASGI response that runs a job for as long as its client stays."""
+    """An ASGI response that works on a request for as long as its client stays."""
 
-    def __init__(self, exchange: Exchange, job: Job, answer: Answer) -> None:
-        self._exchange, self._job, self._answer = exchange, job, answer
+    def __init__(self, exchange: Exchange, make_job: Callable[[int], Job]) -> None:
+        self._exchange, self._make_job = exchange, make_job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = self._exchange.open(self._job)
-        watcher = asyncio.create_task(self._watch(receive, events))
+        job_id, events = self._exchange.open()
+        watcher = asyncio.create_task(_watch(receive, events))
         try:
-            if not self._job.body.stream:
-                response = Response(await self._whole(events), media_type="application/json")
+            job = await self._exchange.start(job_id, self._make_job)
+            answer = Answer(job, self._exchange.fingerprint)
+            if not job.body.stream:
+                response = Response(await _whole(answer, events), media_type="application/json")
             elif isinstance(first := await events.get(), ApiError):
                 raise first
             else:
                 headers = {"Cache-Control": "no-cache", "Content-Type": "text/event-stream"}
-                response = StreamingResponse(self._chunks(events), headers=headers)
+                response = StreamingResponse(_chunks(job, answer, events), headers=headers)
             await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._exchange.drop(self._job)
+            self._exchange.drop(job_id)
 
-    async def _watch(self, receive: Receive, events: "asyncio.Queue[Event]") -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._exchange.drop(self._job)
-        events.put_nowait(ApiError(CLIENT_LEFT, "the client has left"))
 
-    async def _whole(self, events: "asyncio.Queue[Event]") -> str:
-        deltas = []
-        while not isinstance(event := await events.get(), Usage):
-            if isinstance(event, ApiError):
-                raise event
-            if isinstance(event, Delta):
-                deltas.append(event)
-        return self._answer.json(sorted(deltas, key=lambda delta: delta.choice), event)
+async def _watch(receive: Receive, events: Events) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    events.put_nowait(ApiError(CLIENT_LEFT, "the client has left"))
 
-    async def _chunks(self, events: "asyncio.Queue[Event]") -> AsyncIterator[str]:
-        """All events that are ready go out in one write."""
-        yield "".join(f"data: {chunk}\n\n" for chunk in self._answer.openings())
-        lines: list[str] = []
-        while not isinstance(event := await events.get(), Usage | ApiError):
-            if isinstance(event, Delta):
-                lines.append(f"data: {self._answer.json([event])}\n\n")
-            elif isinstance(event, Progress):
-                lines.append(_keep_alive(event))
-            if events.empty():
-                yield "".join(lines)
-                lines.clear()
+
+async def _whole(answer: Answer, events: Events) -> str:
+    deltas = []
+    while not isinstance(event := await events.get(), Usage):
         if isinstance(event, ApiError):
-            lines.append(f"data: {event.body().decode()}\n\n")
-        else:
-            if (self._job.body.stream_options or {}).get("include_usage"):
-                lines.append(f"data: {self._answer.json([], event)}\n\n")
-            lines.append("data: [DONE]\n\n")
-        yield "".join(lines)
+            raise event
+        if isinstance(event, Delta):
+            deltas.append(event)
+    return answer.json(sorted(deltas, key=lambda delta: delta.choice), event)
+
+
+async def _chunks(job: Job, answer: Answer, events: Events) -> AsyncIterator[str]:
+    """All events that are ready go out in one write."""
+    yield "".join(f"data: {chunk}\n\n" for chunk in answer.openings())
+    lines: list[str] = []
+    while not isinstance(event := await events.get(), Usage | ApiError):
+        if isinstance(event, Delta):
+            lines.append(f"data: {answer.json([event])}\n\n")
+        elif isinstance(event, Progress):
+            lines.append(_keep_alive(event))
+        if events.empty():
+            yield "".join(lines)
+            lines.clear()
+    if isinstance(event, ApiError):
+        lines.append(f"data: {event.body().decode()}\n\n")
+    else:
+        if (job.body.stream_options or {}).get("include_usage"):
+            lines.append(f"data: {answer.json([], event)}\n\n")
+        lines.append("data: [DONE]\n\n")
+    yield "".join(lines)
 
 
 def _keep_alive(progress: Progress) -> str:

@@ -15,6 +15,14 @@ class Job(NamedTuple):
     key: ModelKey
     body: ChatBody | CompletionBody
     seed: int
+    is_large: bool = False
+
+
+class Prepared(NamedTuple):
+    """Rank 0 has the job's prompts and sampler, or has failed to make them."""
+
+    id: int
+    error: ApiError | None
 
 
 class Cancel(NamedTuple):
@@ -25,7 +33,7 @@ class Stop(NamedTuple):
     """Ends the generation thread of every rank."""
 
 
-Order: TypeAlias = Job | Cancel | Stop
+Order: TypeAlias = Job | Prepared | Cancel | Stop
 
 
 class Accepted(NamedTuple):
@@ -40,13 +48,13 @@ class Progress(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
+class Logprob:
     """A token with its log-probability. `offset` is where its text starts, in characters."""
 
     id: int
     spelling: bytes
     logprob: float
-    alternatives: "list[Entry]"
+    alternatives: "list[Logprob]"
     offset: int = 0
 
 
@@ -57,7 +65,7 @@ class Delta(NamedTuple):
     text: str
     reasoning: str
     calls: list[Json]
-    entries: list[Entry] | None
+    entries: list[Logprob] | None
     finish_reason: str | None
 
 
@@ -70,4 +78,4 @@ class Usage(NamedTuple):
     reasoning: int  # of the completion's
 
 
-Event: TypeAlias = Accepted | Progress | Delta | Usage | ApiError
+Event: TypeAlias = Job | Accepted | Progress | Delta | Usage | ApiError

@@ -5,12 +5,12 @@ import numpy as np
 
 from tokensampler.controls.spelling import Spelling
 from tokensampler.mlx_lm.bridge import Drawn, on_host
-from tokensampler.server.jobs import Entry
+from tokensampler.server.jobs import Logprob
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def of_draw(spelling: Spelling, token: int, drawn: Drawn, count: int) -> Entry:
+def of_draw(spelling: Spelling, token: int, drawn: Drawn, count: int) -> Logprob:
     """In the distribution that was sampled. Another row of the batch may have asked for more."""
     batch, row, _ = drawn
     assert not (batch.logprob is None or batch.top_tokens is None or batch.top_logprobs is None)
@@ -23,7 +23,7 @@ def of_draw(spelling: Spelling, token: int, drawn: Drawn, count: int) -> Entry:
 
 def of_scores(
     spelling: Spelling, token: int, scores: mx.array, count: int, vocab_size: int
-) -> Entry:
+) -> Logprob:
     """In the softmax of scores [1, V]. As in a draw, NaN is masked and the first +inf wins.
 
     A draw's weights end near e^-20, so a plain Sampler could not report a less likely token.
@@ -44,11 +44,13 @@ def of_scores(
     return _entry(spelling, token, float(row[token]), list(best))
 
 
-def _entry(spelling: Spelling, token: int, logprob: float, best: list[tuple[int, float]]) -> Entry:
+def _entry(
+    spelling: Spelling, token: int, logprob: float, best: list[tuple[int, float]]
+) -> Logprob:
     """A token that cannot be drawn is no alternative."""
     alternatives = [
-        Entry(other, spelling[other], max(value, LOWEST), [])
+        Logprob(other, spelling[other], max(value, LOWEST), [])
         for other, value in best
         if value > -np.inf
     ]
-    return Entry(token, spelling[token], max(logprob, LOWEST), alternatives)
+    return Logprob(token, spelling[token], max(logprob, LOWEST), alternatives)

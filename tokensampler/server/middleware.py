@@ -1,6 +1,9 @@
 """The checks that come before any route: origin, API key and size."""
 
+import argparse
+import ipaddress
 import secrets
+import urllib.parse
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -18,6 +21,18 @@ def error_response(error: ApiError, headers: dict[str, str] | None = None) -> Re
     return Response(error.body(), error.status, headers, "application/json")
 
 
+def is_guest(origin: str | None, flags: argparse.Namespace) -> bool:
+    """Whether a request is from a web page that neither a key nor --allowed-origins vouches for."""
+    if origin is None or flags.api_key is not None or flags.allowed_origins is not None:
+        return False
+    try:
+        host = urllib.parse.urlsplit(origin).hostname or ""
+        is_named = host == "localhost" or host.endswith(".localhost")
+        return not (is_named or ipaddress.ip_address(host).is_loopback)
+    except ValueError:
+        return True
+
+
 class Cors(CORSMiddleware):
     def preflight_response(self, request_headers: Headers) -> Response:
         """Always 204, as from mlx-lm. A browser goes by the headers."""
@@ -26,15 +41,18 @@ class Cors(CORSMiddleware):
 
 
 class Gate:
-    """Answers OPTIONS on any path, and asks for the API key on all but /health."""
+    """Answers OPTIONS on any path, checks the origin, and asks for the key on all but /health."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: list[str]) -> None:
+        self._app, self._key, self._origins = app, api_key, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app, origin = self._app, Headers(scope=scope).get("origin")
         if scope["method"] == "OPTIONS":
             app = Response(None, 204)
+        elif origin is not None and {origin, "*"}.isdisjoint(self._origins):
+            problem = f"the origin {origin!r:.200} is not in --allowed-origins"
+            app = error_response(ApiError(403, problem, code="origin_not_allowed"))
         elif self._key is not None and scope["path"] != "/health":
             scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
             matches = secrets.compare_digest(given.strip().encode(), self._key.encode())

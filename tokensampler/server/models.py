@@ -1,19 +1,24 @@
 """Which model a request names, which it may name, and the one that is loaded."""
 
 import argparse
+import contextlib
+import functools
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.utils import hf_repo_to_path
+from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, hf_repo_to_path, load_config
 
 from tokensampler.extras import model_source
 from tokensampler.server import stock
 from tokensampler.server.bodies import Body
 from tokensampler.server.errors import ApiError
+from tokensampler.server.side import Turns
+from tokensampler.server.worker import in_process
 from tokensampler.settings import eos_tokens
 from tokensampler.settings.config import read_config, server_defaults
 
@@ -26,7 +31,9 @@ DEFAULT_FLAGS = {
     "min_p": "min_p",
     "max_tokens": "max_tokens",
 }
+_WEIGHTS = "model*.safetensors"
 _MODEL_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
+_downloads = Turns(4)
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +111,51 @@ def listed_names(flags: argparse.Namespace) -> list[str]:
     return names
 
 
+def is_offered(name: str | None, flags: argparse.Namespace) -> bool:
+    """Whether a model or a draft model is one of the flags', or is listed."""
+    return name in (None, DEFAULT, flags.model, flags.draft_model) or name in listed_names(flags)
+
+
+def locate(key: ModelKey) -> bool:
+    """Make sure that the key's files are on this machine, and say if its model takes images."""
+    if key.adapter is not None:
+        for name in "adapter_config.json", "adapters.safetensors":
+            Path(key.adapter, name).stat()
+    if key.draft is not None:
+        load_config(_folder(key.draft))
+    return stock.takes_images(load_config(_folder(key.model)))
+
+
+def _folder(model: str) -> Path:
+    """A folder with the model's weights. A name that the cache lacks is downloaded."""
+    if os.path.isdir(model):
+        folder = Path(model)
+    else:
+        with contextlib.suppress(OSError):
+            if any((cached := Path(hf_repo_to_path(model))).glob(_WEIGHTS)):
+                return cached
+        download = functools.partial(
+            huggingface_hub.snapshot_download, model, allow_patterns=DEFAULT_ALLOW_PATTERNS
+        )
+        with _downloads.taken():
+            folder = Path(str(in_process(download)))
+    if not any(folder.glob(_WEIGHTS)):
+        raise FileNotFoundError(f"it has no {_WEIGHTS}")
+    return folder
+
+
+@contextlib.contextmanager
+def loading(key: ModelKey, body: Body) -> Iterator[None]:
+    """Report a failure inside as a fault of the request: loaders raise all kinds of exception."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error!s:.1000}"
+        if body.adapters:
+            raise body.error("adapters", f"or the model do not load ({reason})") from None
+        raise not_found(f"cannot load the model {key.model!r:.200} ({reason})") from None
+
+
 def flag_defaults(flags: argparse.Namespace, saved: dict[str, Any]) -> Body:
     """What a request leaves out comes from a flag that was given, then `saved`, then mlx-lm."""
     values = {field: getattr(flags, flag) for flag, field in DEFAULT_FLAGS.items()}
@@ -119,6 +171,9 @@ class Loaded:
         self.provider, self.key, self.flags = provider, key, flags
         self.tokenizer: TokenizerWrapper = provider.tokenizer
         eos_tokens(self.tokenizer)  # a bad one fails the load, and not each request
+        # The first call turns off any padding or truncation that the tokenizer was saved with,
+        # which it cannot do while another thread uses it.
+        self.tokenizer.encode("")
         self.defaults = flag_defaults(flags, _saved_fields(key.model) if self.uses_config else {})
 
     @property

@@ -4,12 +4,13 @@ import argparse
 import logging
 import os
 import socket
+import sys
 from types import FrameType
 
 import uvicorn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from tokensampler.server import ranks
+from tokensampler.server import ranks, side
 from tokensampler.server.app import make_app
 from tokensampler.server.connections import Connection
 from tokensampler.server.errors import StartError
@@ -21,6 +22,9 @@ from tokensampler.server.scheduler import Scheduler
 from tokensampler.terminal import escape_controls
 
 _GRACE = 2  # seconds to end in, for the connections and then for the generation thread
+# The model's thread gives up the GIL in each call of MLX. Beside a busy side task it then waits
+# for this many seconds to get it back, and Python's own 5 ms would add up to more than a step.
+_SWITCH_INTERVAL = 1e-4
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +62,7 @@ def serve(flags: argparse.Namespace) -> None:
     handler.setFormatter(_EscapingFormatter("%(asctime)s - %(levelname)s - %(message)s"))
     logging.basicConfig(level=flags.log_level, handlers=[handler])
     maybe_set_recommended_wired_limit()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
 
     scheduler = Scheduler(flags)
     scheduler.thread.start()
@@ -76,8 +81,9 @@ def serve(flags: argparse.Namespace) -> None:
     finally:
         scheduler.order(Stop())
         scheduler.thread.join(_GRACE)
-        if scheduler.thread.is_alive():  # it is inside MLX, where Python's exit would crash
-            log.warning("Ending in the middle of a step of the model")
+        # A thread that goes on is inside MLX or a tokenizer, where Python's exit would crash.
+        if scheduler.thread.is_alive() or not side.have_ended(_GRACE / 2):
+            log.warning("Ending in the middle of a step of the model or of a request")
             os._exit(0)
 
 
@@ -119,11 +125,14 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 def _openness(flags: argparse.Namespace) -> str | None:
     if flags.api_key is None:
-        loads = "" if flags.only_model else " and make it load any model"
-        cure = "--api-key" if flags.only_model else "--api-key and --only-model"
-        return (
-            f"Any program or web page that reaches this port can use the server{loads}: see {cure}"
+        users = (
+            "Any program"
+            if "*" not in (flags.allowed_origins or "*")
+            else "Any program or web page"
         )
+        loads = "" if flags.only_model else ", and a program can make it load any model"
+        cure = "--api-key" if flags.only_model else "--api-key and --only-model"
+        return f"{users} that reaches this port can use the server{loads}: see {cure}"
     if not flags.only_model:
         return "Any client with the key can make the server load any model: see --only-model"
     return None

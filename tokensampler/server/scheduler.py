@@ -1,6 +1,7 @@
 """The generation thread. It takes new orders between any two steps, and no request can end it."""
 
 import argparse
+import contextlib
 import gc
 import logging
 import queue
@@ -14,23 +15,24 @@ import mlx.core as mx
 from tokensampler.server import ranks, stock
 from tokensampler.server.alone import Alone
 from tokensampler.server.batch import Batched
-from tokensampler.server.bodies import ChatBody
 from tokensampler.server.cache import PromptCache
-from tokensampler.server.errors import ApiError, as_api_error
-from tokensampler.server.fields import FieldError
-from tokensampler.server.jobs import Cancel, Event, Job, Order, Stop
-from tokensampler.server.models import Loaded, ModelKey, not_found, own_key
+from tokensampler.server.errors import ApiError, as_api_error, reported
+from tokensampler.server.jobs import Accepted, Cancel, Event, Job, Order, Prepared, Stop
+from tokensampler.server.models import Loaded, ModelKey, loading, own_key
+from tokensampler.server.side import SideTask, Turns
 from tokensampler.server.task import Task
 
 _IDLE_WAIT = 0.1  # seconds
+_large_jobs = Turns(2)  # a tokenizer takes over 100 times a text's size in memory
 
 log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """Serves jobs in order. One that cannot join the batch waits until the batch has ended.
+    """A job waits for its model, is prepared as a side task, waits for its turn, and runs.
 
-    Other threads use `order`, `problem`, `takes_no_images` and `thread`.
+    In both waits, one that cannot join the batch holds back those behind it until the batch ends.
+    Other threads use `order`, `problem`, `takes_images` and `thread`.
     """
 
     def __init__(self, flags: argparse.Namespace) -> None:
@@ -41,12 +43,14 @@ class Scheduler:
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._events: list[tuple[int, Event]] = []
         self._last_step = time.monotonic()
-        self._text_only: ModelKey | None = None
+        self._takes_images: dict[ModelKey, bool] = {}  # of the loaded model
 
         self._provider = stock.make_provider(flags)
         self._cache = PromptCache(flags.prompt_cache_size, flags.prompt_cache_bytes)
         self._model: Loaded | None = None
         self._waiting: dict[int, Job] = {}
+        self._preparing: dict[int, tuple[SideTask[Task], Future[Task | ApiError]]] = {}
+        self._ready: dict[int, Task] = {}
         self._tasks: dict[int, Task] = {}
         self._batch: Batched | None = None
         self._alone: Generator[None, None, None] | None = None
@@ -62,9 +66,9 @@ class Scheduler:
             return f"generation has made no step for {seconds:.0f} seconds"
         return None
 
-    def takes_no_images(self, key: ModelKey) -> bool:
-        """True only if that model is loaded, and so known not to."""
-        return key == self._text_only
+    def takes_images(self, key: ModelKey) -> bool | None:
+        """None unless that model is loaded."""
+        return self._takes_images.get(key)
 
     def _run(self) -> None:
         try:
@@ -80,8 +84,11 @@ class Scheduler:
                 self._work()
         except Exception as error:
             log.exception("The generation thread has ended")
-            self.deliver([(id_, as_api_error(error)) for id_ in [*self._waiting, *self._tasks]])
+            ids = [*self._waiting, *self._preparing, *self._ready, *self._tasks]
+            self.deliver([(id_, as_api_error(error)) for id_ in ids])
         finally:
+            for id_ in [*self._preparing, *self._ready]:
+                self._cancel(id_)
             # Left to the thread's own end, MLX's clean-up races with Python's exit, and aborts.
             self._drop_work()
             self._model, self._cache = None, PromptCache(0, None)
@@ -92,7 +99,7 @@ class Scheduler:
     def _take_orders(self) -> bool:
         orders = []
         try:
-            if ranks.rank() == 0 and not (self._tasks or self._waiting):
+            if ranks.rank() == 0 and not (self._tasks or self._ready or self._may_load()):
                 orders.append(self._orders.get(timeout=_IDLE_WAIT))
             while ranks.rank() == 0:
                 orders.append(self._orders.get_nowait())
@@ -101,21 +108,31 @@ class Scheduler:
         for order in ranks.shared(orders):
             if isinstance(order, Stop):
                 return False
-            if not isinstance(order, Cancel):
+            if isinstance(order, Job):
                 self._waiting[order.id] = order
-            elif task := self._tasks.get(order.id):
-                log.info("A client has left, so its request is dropped")
-                task.is_over = True
-            else:
-                self._waiting.pop(order.id, None)
+            elif isinstance(order, Cancel):
+                self._cancel(order.id)
+            elif order.id in self._preparing:
+                self._take_prepared(order)
         return True
+
+    def _may_load(self) -> bool:
+        return bool(self._waiting) and not (self._preparing or self._ready or self._tasks)
+
+    def _cancel(self, job_id: int) -> None:
+        self._waiting.pop(job_id, None)
+        self._ready.pop(job_id, None)
+        if job_id in self._preparing:
+            self._preparing.pop(job_id)[0].stop()
+        if (task := self._tasks.get(job_id)) and not task.is_over:
+            log.info("A client has left, so its request is dropped")
+            task.is_over = True
 
     def _work(self) -> None:
         try:
             self._forget_ended()
-            for job in list(self._waiting.values()):
-                if not self._admit(job):
-                    break
+            self._prepare_waiting()
+            self._start_ready()
             self._flush()
             if self._alone is not None:
                 next(self._alone, None)
@@ -134,42 +151,64 @@ class Scheduler:
         if not self._tasks:
             self._drop_work()
 
-    def _admit(self, job: Job) -> bool:
-        """Start the job or refuse it. False means that it must wait."""
-        has_images = isinstance(job.body, ChatBody) and bool(job.body.images())
-        is_loaded = self._model is not None and self._model.key == job.key
-        if self._tasks and (self._batch is None or has_images or not is_loaded):
-            return False
-        del self._waiting[job.id]
-        try:
-            model = self._model if self._model and is_loaded else self._load_for(job)
-            task = self._tasks[job.id] = Task(job, model, self._send)
-        except Exception as error:
-            if not isinstance(error, ApiError | FieldError):
-                log.exception("A request failed")
-            self._send(job.id, as_api_error(error))
-            return True
-        if has_images or not model.batches:
-            self._alone = Alone(task, model, self._cache).steps()
+    def _prepare_waiting(self) -> None:
+        for job in list(self._waiting.values()):
+            is_loaded = self._model is not None and self._model.key == job.key
+            if not (is_loaded or self._may_load()):
+                return
+            del self._waiting[job.id]
+            try:
+                with loading(job.key, job.body):
+                    model = self._model if self._model and is_loaded else self._load(job.key)
+                self._prepare(job, model)
+            except Exception as error:
+                self._send(job.id, reported(error))
+
+    def _prepare(self, job: Job, model: Loaded) -> None:
+        """Every rank makes its own task, and all take it up at the step at which rank 0 says so."""
+        made: Future[Task | ApiError] = Future()
+        is_leader = ranks.rank() == 0
+
+        def make() -> Task:
+            with _large_jobs.taken() if job.is_large else contextlib.nullcontext():
+                return Task(job, model, self._send)
+
+        def done(outcome: Task | Exception) -> None:
+            made.set_result(result := outcome if isinstance(outcome, Task) else reported(outcome))
+            if is_leader:
+                self.order(Prepared(job.id, None if isinstance(result, Task) else result))
+
+        self._preparing[job.id] = SideTask(make, done), made
+
+    def _take_prepared(self, order: Prepared) -> None:
+        side, made = self._preparing.pop(order.id)
+        outcome = order.error or made.result()
+        side.stop()
+        if isinstance(outcome, Task):
+            self._ready[order.id] = outcome
         else:
-            self._batch = Batched(model, self._cache) if self._batch is None else self._batch
-            self._batch.add(task)
-        return True
+            self._send(order.id, outcome)
+
+    def _start_ready(self) -> None:
+        for task in list(self._ready.values()):
+            assert self._model is not None  # it stays for as long as any task does
+            batches = self._model.batches and not task.prompts[0].images
+            if self._tasks and not (batches and self._batch is not None):
+                return
+            self._tasks[task.id] = self._ready.pop(task.id)
+            self._send(task.id, Accepted())
+            if batches:
+                if self._batch is None:
+                    self._batch = Batched(self._model, self._cache)
+                self._batch.add(task)
+            else:
+                self._alone = Alone(task, self._model, self._cache).steps()
 
     def _load(self, key: ModelKey) -> Loaded:
-        self._model = self._text_only = None  # so that two models are never in memory together
+        self._model, self._takes_images = None, {}  # two models are never in memory together
         self._model = Loaded(self._provider, key, self._flags)
-        self._text_only = key if self._provider.processor is None else None
+        self._takes_images = {key: self._provider.processor is not None}
         return self._model
-
-    def _load_for(self, job: Job) -> Loaded:
-        try:
-            return self._load(job.key)
-        except Exception as error:  # loaders raise all kinds of exception
-            reason = f"{type(error).__name__}: {error!s:.1000}"
-            if job.body.adapters:
-                raise job.body.error("adapters", f"or the model do not load ({reason})") from None
-            raise not_found(f"cannot load the model {job.key.model!r:.200} ({reason})") from None
 
     def _send(self, job_id: int, event: Event) -> None:
         self._events.append((job_id, event))

@@ -34,8 +34,8 @@ _LACKING: dict[str, tuple[object, ...]] = {
     **{"num_beams": (1,), "guidance_scale": (1,), "rep_pen_slope": (0, 1)},
     **{"negative_prompt": ("",), "grammar_string": ("",)},
 }
-_MARKS = {*_ALIASES, *_ENDS[0], *_ENDS[1], *_ORDERS, *_LACKING}
-_MARKS |= {"api_type", "custom_token_bans", "do_sample"}
+MARKS = {*_ALIASES, *_ENDS[0], *_ENDS[1], *_ORDERS, *_LACKING}
+MARKS |= {"api_type", "custom_token_bans", "do_sample"}
 _REFUSED_TO_OTHERS = {
     name: SERVER.unsupported[name]
     for name in ("top_a", "tfs_z", "length_penalty", "early_stopping")
@@ -57,7 +57,7 @@ def translated(body: Mapping[str, object]) -> Mapping[str, object]:
     """The body itself, unless it has a name or a form that only SillyTavern sends."""
     steps, breakers = body.get("samplers"), body.get("dry_sequence_breakers")
     lists_tfs = isinstance(steps, list) and "tfs_z" in steps
-    if not (lists_tfs or isinstance(breakers, str) or any(body.get(n) is not None for n in _MARKS)):
+    if not (lists_tfs or isinstance(breakers, str) or any(body.get(n) is not None for n in MARKS)):
         return body
     fields: dict[str, Any] = dict(body)
     for name, off in (_LACKING | _REFUSED_TO_OTHERS).items():

@@ -1,25 +1,24 @@
 """All that is taken from the module of mlx-lm's own server, and the check that it is as expected.
 
-Two things here are private to mlx-lm: `ResponseGenerator._tokenize`, which applies chat templates,
-and the parser of flags, which exists only inside `main`.
+One thing here is private to mlx-lm: `ResponseGenerator._tokenize`, which applies chat templates.
 """
 
 import argparse
 import inspect
 import operator
 import types
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import MODEL_REMAPPING
 
 SUPPORTED = "0.32.2"
 
 # Each function that is called, with its parameters.
 _SIGNATURES = {
     "ResponseGenerator._tokenize": "self tokenizer request args",
-    "main": "",
     "get_system_fingerprint": "",
     "CompletionRequest": "request_type prompt messages tools role_mapping",
     "ModelProvider": "cli_args",
@@ -64,28 +63,16 @@ def moved_names() -> list[str]:
             found = None
         if found != parameters.split():
             moved.append(name)
-    if "main" not in moved and "parse_args" not in server.main.__code__.co_names:
-        moved.append("main")
     return moved
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Let `main` declare its flags on this parser, and stop it where it would read them."""
+def takes_images(config: dict[str, Any]) -> bool:
+    """Whether the provider will find a processor for the model that has this config."""
+    from mlx_lm.processors import PROCESSORS  # not at the top, where moved_names could not speak
 
-    class DeclaredError(Exception):
-        pass
-
-    def stop() -> NoReturn:
-        raise DeclaredError
-
-    stand_in = types.SimpleNamespace(add_argument=parser.add_argument, parse_args=stop)
-    server.argparse = types.SimpleNamespace(ArgumentParser=lambda **_: stand_in)
-    try:
-        server.main()
-    except DeclaredError:
-        pass
-    finally:
-        server.argparse = argparse
+    kind = config.get("model_type")
+    name = config.get("processor_type", MODEL_REMAPPING.get(kind, kind))
+    return bool(config.get("vision_config")) and name in PROCESSORS
 
 
 def make_provider(flags: argparse.Namespace) -> Provider:
@@ -99,6 +86,7 @@ def system_fingerprint() -> str:
 
 def chat_prompt(
     provider: Provider,
+    tokenizer: TokenizerWrapper,
     messages: list[dict[str, Any]],
     tools: list[dict[str, Any]] | None,
     role_mapping: dict[str, Any] | None,
@@ -108,4 +96,4 @@ def chat_prompt(
     request = server.CompletionRequest("chat", "", messages, tools or None, role_mapping)
     arguments = types.SimpleNamespace(chat_template_kwargs=template_arguments)
     tokenize = server.ResponseGenerator._tokenize
-    return Prompt(*tokenize(generator, provider.tokenizer, request, arguments))
+    return Prompt(*tokenize(generator, tokenizer, request, arguments))

@@ -12,7 +12,7 @@ from tokensampler.server.bodies import Body, ChatBody, CompletionBody
 from tokensampler.server.choice import ChoiceLane
 from tokensampler.server.constraints import constraint_for
 from tokensampler.server.errors import as_api_error
-from tokensampler.server.jobs import Accepted, Event, Job, Progress, Usage
+from tokensampler.server.jobs import Event, Job, Progress, Usage
 from tokensampler.server.models import Loaded
 from tokensampler.server.rules import Rules, own_markers
 from tokensampler.server.sampling import make_sampler, vocab_size
@@ -21,7 +21,7 @@ from tokensampler.server.text import ChoiceText
 
 
 class Task:
-    """Making one does all that can fail by a fault of the request."""
+    """Making one does all that can fail by a fault of the request, and calls no model."""
 
     def __init__(self, job: Job, model: Loaded, send: Callable[[int, Event], None]) -> None:
         self.id, self._send = job.id, send
@@ -53,7 +53,6 @@ class Task:
             seen[ids] += 1
         self.cached_tokens = self._written_tokens = self._reasoning_tokens = 0
         self._unfinished = self.n * len(self.prompts)
-        send(self.id, Accepted())
 
     def start(self, bridge: Bridge, prompt_index: int, sample: int) -> ChoiceLane:
         prompt = self.prompts[prompt_index]
@@ -104,8 +103,6 @@ def _chat(body: ChatBody, model: Loaded) -> stock.Prompt:
         json.dumps([body.messages, body.tools], ensure_ascii=False).encode()
         prompt = chat_prompt(body, model.provider)
         _check_ids(prompt.ids, model)
-        if prompt.images and model.provider.draft_model is not None:
-            raise ValueError("images cannot be used with a draft model")
     return prompt
 
 

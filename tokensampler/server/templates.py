@@ -1,20 +1,64 @@
 """A chat's prompt, with the request's wishes put in the terms that the model's template knows."""
 
 import contextlib
+import copy
+import functools
+from typing import Any
 
-from tokensampler.server import stock
-from tokensampler.server.bodies import ChatBody, Json
+from transformers import tokenization_utils_base
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tokensampler.server import ranks, stock
+from tokensampler.server.bodies import MOST_PROMPT, ChatBody, Json
+from tokensampler.server.side import Turns
+from tokensampler.server.worker import in_process
+
+SECONDS, MOST_BYTES = 10, 1 << 25  # for a request's own template, besides its messages' bytes
+# transformers keeps these in the tokenizer during a call, where other threads would meet them.
+_STATEFUL = {"padding", "truncation", "max_length", "tokenizer_kwargs", "sanitize_control_tokens"}
+_turns = Turns(4)
+
+
+class _OwnTemplate(str):
+    """A template that came with a request. It is a program, which may never end."""
+
+
+def _render(**arguments: Any) -> Any:
+    """In place of transformers' function, which alone gets all of a template's variables."""
+    if not isinstance(template := arguments.get("chat_template"), _OwnTemplate):
+        return render_jinja_template(**arguments)
+    work = functools.partial(render_jinja_template, **arguments | {"chat_template": str(template)})
+    most_bytes = MOST_BYTES + 8 * len(repr(arguments))
+    with _turns.taken():
+        # Rank 0 decides for all ranks whether a template is too slow.
+        texts, spans = in_process(
+            work, seconds=0 if ranks.rank() else SECONDS, most_bytes=most_bytes
+        )
+    if sum(map(len, texts)) > 2 * MOST_PROMPT:
+        raise ValueError(f"it writes more than {2 * MOST_PROMPT:,} characters")
+    return texts, spans
+
+
+tokenization_utils_base.render_jinja_template = _render
 
 
 def chat_prompt(body: ChatBody, provider: stock.Provider) -> stock.Prompt:
     """A template may refuse an effort or a role, and the request is then served without it."""
-    given = body.chat_template_kwargs or {}
+    given, tokenizer = dict(body.chat_template_kwargs or {}), provider.tokenizer
+    if isinstance(template := given.get("chat_template"), str):
+        given["chat_template"] = _OwnTemplate(template)
+    if _STATEFUL & set(given):
+        sizes = [given.get("max_length"), *(given.get("tokenizer_kwargs") or {}).values()]
+        if any(isinstance(size, int) and size > MOST_PROMPT for size in sizes):
+            raise body.error("chat_template_kwargs", f"must hold no length over {MOST_PROMPT:,}")
+        tokenizer = copy.deepcopy(tokenizer)
     switch: Json = {} if body.thinks is None else {"enable_thinking": body.thinks}
     effort = body.reasoning_effort
     wishes = [switch | {"reasoning_effort": effort}] if isinstance(effort, str) else []
 
     def render(messages: list[Json], wish: Json) -> stock.Prompt:
-        return stock.chat_prompt(provider, messages, body.tools, body.role_mapping, wish | given)
+        options = body.tools, body.role_mapping, wish | given
+        return stock.chat_prompt(provider, tokenizer, messages, *options)
 
     def knows_developers() -> bool:
         user = {"role": "user", "content": "?"}

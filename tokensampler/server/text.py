@@ -16,7 +16,7 @@ from tokensampler.replies.finder import CallFinder
 from tokensampler.replies.parts import Part, PartSorter
 from tokensampler.server import stock
 from tokensampler.server.bodies import Json
-from tokensampler.server.jobs import Delta, Entry
+from tokensampler.server.jobs import Delta, Logprob
 from tokensampler.server.rules import Rules
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class ChoiceText:
         self._part: Part = "marker"  # the one that the finder is reading
         self._finder = CallFinder(None)
         self._decoded = self._passed = 0  # characters, before and after the stop strings' check
-        self._held: list[Entry] = []  # of tokens that may turn out to be part of a stop string
-        self._entries: list[Entry] = []
+        self._held: list[Logprob] = []  # of tokens that may turn out to be part of a stop string
+        self._entries: list[Logprob] = []
         self._text, self._reasoning = [echo], [""]
         self._calls: list[Json] = []
         self._call_count = 0
@@ -60,7 +60,7 @@ class ChoiceText:
     def reasoning_tokens(self) -> int:
         return self._parts.thought_tokens
 
-    def add(self, token: int, entry: Entry | None) -> None:
+    def add(self, token: int, entry: Logprob | None) -> None:
         rules = self._rules
         self.count += 1
         is_last, is_end = self.count >= rules.limit, token in rules.ends
@@ -108,7 +108,7 @@ class ChoiceText:
         self._text, self._reasoning, self._calls, self._entries = [], [], [], []
         return delta
 
-    def _hold(self, entry: Entry, decoded: str) -> None:
+    def _hold(self, entry: Logprob, decoded: str) -> None:
         own = entry.spelling.decode(errors="replace")
         entry.offset = self._decoded + (len(decoded) - len(own) if decoded.endswith(own) else 0)
         if entry.id in self._rules.silent or (

@@ -1,0 +1,129 @@
+"""A small request's time and the server's memory beside each heavy request, on loopback."""
+
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+
+from benchmarks import report
+from benchmarks.options import Options
+from benchmarks.servers import LOOPBACK, OURS, Server, serving
+from benchmarks.tiny_models import save_tiny_llama
+
+SMALL = {"prompt": "The ferry", "max_tokens": 3, "ignore_eos": True}
+STREAM = SMALL | {"max_tokens": 10**9, "stream": True}
+LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+PATIENCE = 20  # seconds for one request
+PAUSE = 0.1  # seconds between two requests of a client
+MB = 10**6
+
+
+def heavy_requests(share: float) -> dict[str, list[dict[str, object]]]:
+    """The requests of each case, with the heavy one last. The prompt's memory lingers."""
+    texts = [f"w{number}" for number in range(int(200_000 * share))]
+    words = [text.ljust(1000, "x") for text in texts[: int(10_000 * share)]]
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    return {
+        "an unknown model, and a stream": [STREAM, SMALL | {"model": "gpt-4o"}],
+        "`n: 32`": [STREAM | {"n": 32}],
+        "64 breakers": [SMALL | {"dry_multiplier": 1, "dry_sequence_breakers": ["e"] * 64}],
+        "an endless template": [chat | {"chat_template_kwargs": {"chat_template": LOOPS}}],
+        "200,000 biases": [SMALL | {"logit_bias": dict.fromkeys(texts, 1e-6)}],
+        "10,000 long `bad_words`": [SMALL | {"bad_words": words}],
+        "60 MB that are ignored": [SMALL | {"ignored": [[]] * int(20 * MB * share)}],
+        "a prompt of 8 MB": [SMALL | {"prompt": "The ferry " * int(0.8 * MB * share)}],
+    }
+
+
+def encoded(body: dict[str, object]) -> tuple[str, bytes]:
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return route, json.dumps(body, separators=(",", ":")).encode()
+
+
+def ask(connection: http.client.HTTPConnection, route: str, data: bytes) -> int:
+    connection.request("POST", route, data)
+    response = connection.getresponse()
+    while response.read(1 << 16):
+        pass
+    return response.status
+
+
+@contextlib.contextmanager
+def asking(port: int, route: str, data: bytes) -> Iterator[None]:
+    """A client that repeats its request, and leaves at the end of the block."""
+    connection = http.client.HTTPConnection(LOOPBACK, port)
+    connection.connect()
+    connection.auto_open, held = False, connection.sock
+
+    def repeat() -> None:
+        with (
+            contextlib.suppress(OSError, http.client.HTTPException),
+            contextlib.closing(connection),
+        ):
+            while ask(connection, route, data):
+                time.sleep(PAUSE)
+
+    (client := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            held.shutdown(socket.SHUT_RDWR)
+        client.join()
+
+
+def resident(server: Server) -> int:
+    """The bytes of the server and its workers."""
+    table = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,rss="], text=True)
+    rows = [list(map(int, line.split())) for line in table.splitlines()]
+    return sum(size << 10 for *pids, size in rows if server.process.pid in pids)
+
+
+def beside(server: Server, requests: list[tuple[str, bytes]], seconds: float) -> tuple[float, int]:
+    """The small request's mean time, each weighted by its length, and the growth of memory."""
+    times, sizes = [], [resident(server)]
+    with contextlib.ExitStack() as stack:
+        for request in requests:
+            stack.enter_context(asking(server.port, *request))
+        end = time.perf_counter() + seconds
+        while not times or time.perf_counter() < end:
+            time.sleep(PAUSE)
+            connection = http.client.HTTPConnection(LOOPBACK, server.port, PATIENCE)
+            start = time.perf_counter()
+            with contextlib.closing(connection), contextlib.suppress(TimeoutError):
+                if (status := ask(connection, *encoded(SMALL))) != 200:
+                    raise RuntimeError(f"the small request got the status {status}")
+            times.append(time.perf_counter() - start)
+            sizes.append(resident(server))
+    return sum(each * each for each in times) / sum(times), max(sizes) - sizes[0]
+
+
+def main(options: Options) -> None:
+    share, seconds = options.size((1, 6), (0.01, 0.2))
+
+    def row(server: Server, name: str, bodies: list[dict[str, object]]) -> list[object]:
+        requests = list(map(encoded, bodies))
+        ordinary, _ = beside(server, [encoded(STREAM)], seconds / 5)
+        strained, growth = beside(server, requests, seconds)
+        allowed = round(100 + 10 * len(requests[-1][1]) / MB)
+        return [name, report.at_most(strained / ordinary, 3), report.at_most(growth / MB, allowed)]
+
+    report.paragraph(
+        f"A request of 3 tokens beside each heavy request for {seconds} seconds, as a multiple of "
+        "its time beside one stream. The mean is weighted by time, so that one long stall shows. "
+        "The memory is that of the server and its workers, with tokenizing and the KV cache. The "
+        "model is a random Llama of one layer, with one token for each byte."
+    )
+    with tempfile.TemporaryDirectory() as folder, serving(OURS, save_tiny_llama(folder)) as server:
+        beside(server, [encoded(STREAM)], 0)
+        rows = (row(server, *case) for case in heavy_requests(share).items())
+        report.table(["Beside", "Time", "Growth of memory, MB"], rows)
+
+
+if __name__ == "__main__":
+    main(Options())
