@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from tokensampler.server import sillytavern
 from tokensampler.server.fields import Id, SamplingFields, Text, field, flag
@@ -186,8 +186,8 @@ class ChatBody(Body):
         '"none", "auto", "required" or an object that names a function'
     )
     parallel_tool_calls: bool | None = flag()
-    reasoning_effort: JsonValue = field('"none", or an effort for the chat template')
-    enable_thinking: JsonValue = flag()
+    reasoning_effort: object = field('"none", or an effort for the chat template')
+    enable_thinking: object = flag()
 
     def check(self) -> None:
         super().check()
