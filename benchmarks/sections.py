@@ -20,7 +20,7 @@ SECTIONS = {
     "everything": Section("With everything on", ["reasoning", "tool_grammars", "tool_calls"]),
     "gpu": Section("On a GPU's host", ["metal_host"]),
     "training": Section("In training", ["training"]),
-    "server": Section("As a server", ["drop_in", "load"]),
+    "server": Section("As a server", ["drop_in", "load", "strain"]),
 }
 
 

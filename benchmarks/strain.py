@@ -123,7 +123,3 @@ def main(options: Options) -> None:
         beside(server, [encoded(STREAM)], 0)
         rows = (row(server, *case) for case in heavy_requests(share).items())
         report.table(["Beside", "Time", "Growth of memory, MB"], rows)
-
-
-if __name__ == "__main__":
-    main(Options())
