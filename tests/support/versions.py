@@ -46,7 +46,13 @@ LIMITS = [
         r"|test_a_pair_refuses_a_second_prompt|test_a_prompt_that_is_not_the_request_s_is_refused"
         r"|released_tokens\[in_mlx_lm\.pair(_with_history_or_memory)?\]",
     ),
-    ("mlx-lm", (0, 32), "these thinking markers", r"markers_that_mlx_lm_finds\[tokens[24]"),
+    (
+        "mlx-lm",
+        (0, 32),
+        "the markers, end tokens and tool parsers that these tests compare with",
+        r"markers_that_mlx_lm_finds\[tokens[24]|test_the_end_tokens_are_those_of_the_tokenizer_"
+        r"|test_the_format_is_the_one_that_mlx_lm_finds|mlx_lm_reads_alike\[mistral-True",
+    ),
     (
         "mlx-lm",
         (0, 32),
