@@ -12,12 +12,12 @@ from tests.grammar.texts import allowed
 from tests.grammar.tools import FAMILIES, tokenizer_for
 from tests.server.recording import HELLO
 from tests.support.tiny_models import EOS
-from tokensampler.server import stock
-from tokensampler.server.bodies import ChatBody, CompletionBody
-from tokensampler.server.constraints import constraint_for
-from tokensampler.server.rules import Rules
-from tokensampler.server.templates import chat_prompt
-from tokensampler.server.text import ChoiceText
+from tokensampler.server.model import stock
+from tokensampler.server.model.constraints import constraint_for
+from tokensampler.server.model.rules import Rules
+from tokensampler.server.model.templates import chat_prompt
+from tokensampler.server.model.text import ChoiceText
+from tokensampler.server.schema.bodies import ChatBody, CompletionBody
 
 
 class Read(NamedTuple):

@@ -15,7 +15,7 @@ from tests.server.models import AB, NAN_TOKEN, PADDED_SIZE, THINK, A, B, C
 from tests.server.recording import HELLO, TEXT, TOOLS, data_url, picture, png
 from tests.server.watched_server import FATAL
 from tests.support.tiny_models import EOS, VOCAB_SIZE
-from tokensampler.server.bodies import Body, ChatBody, CompletionBody
+from tokensampler.server.schema.bodies import Body, ChatBody, CompletionBody
 
 WARM = {"temperature": 0.9, "max_tokens": LENGTH, "banned_tokens": [EOS]}
 ABC = {"model": "@abc", "max_tokens": 8}

@@ -147,7 +147,7 @@ def test_the_model_s_defaults_and_the_list_without_a_hugging_face_cache(folders,
 def test_models_in_the_hugging_face_cache_are_listed(tmp_path, monkeypatch):
     import huggingface_hub
 
-    from tokensampler.server.models import listed_names
+    from tokensampler.server.model.models import listed_names
 
     files = ["config.json", "tokenizer_config.json", "model.safetensors.index.json"]
     for name, held in ("whole", files), ("part", files[:1]):

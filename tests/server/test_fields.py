@@ -10,8 +10,8 @@ import pytest
 import tokensampler as ts
 from tests.support.tiny_models import EOS
 from tokensampler.mlx_lm import make_sampler as mlx_lm_preset
-from tokensampler.server.fields import FieldError, SamplingFields
-from tokensampler.server.sampling import chosen_seed, make_sampler
+from tokensampler.server.schema.fields import FieldError, SamplingFields
+from tokensampler.server.schema.sampling import chosen_seed, make_sampler
 from tokensampler.settings.config import read_config, server_defaults
 from tokensampler.settings.dialects import SERVER
 
@@ -25,7 +25,7 @@ def stages(lm, openai=False, **body):
 
 
 def test_the_reader_imports_no_mlx_and_no_web_framework():
-    code = "import sys, tokensampler.server.sampling; print(*sys.modules)"
+    code = "import sys, tokensampler.server.schema.sampling; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-E", "-c", code], text=True).split()
     assert "pydantic" in modules
     assert not {"mlx", "mlx_lm", "starlette", "uvicorn", "transformers"} & set(modules)

@@ -11,7 +11,7 @@ from tests.server.models import AB, A, B, C
 from tests.server.recording import TEXT
 from tests.support.tiny_models import EOS
 from tokensampler.controls.spelling import spelling_of
-from tokensampler.server import logprobs
+from tokensampler.server.model import logprobs
 
 ABC = {"model": "@abc", "max_tokens": 8, "temperature": 1, "seed": 3}
 LOG_SUM = math.log(math.exp(3) + math.exp(2) + math.exp(1))

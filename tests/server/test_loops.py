@@ -12,14 +12,14 @@ from tests.emulator import metal_device
 from tests.support.tiny_models import CONFIG, VOCAB_SIZE
 from tokensampler.backends.metal import device
 from tokensampler.cli.serve import add_mlx_lm_flags
-from tokensampler.server import stock
-from tokensampler.server.alone import Alone
-from tokensampler.server.batch import Batched
-from tokensampler.server.bodies import CompletionBody
-from tokensampler.server.cache import PromptCache
 from tokensampler.server.jobs import Delta, Job
-from tokensampler.server.models import Loaded, ModelKey
-from tokensampler.server.task import Task
+from tokensampler.server.model import stock
+from tokensampler.server.model.alone import Alone
+from tokensampler.server.model.batch import Batched
+from tokensampler.server.model.cache import PromptCache
+from tokensampler.server.model.models import Loaded, ModelKey
+from tokensampler.server.model.task import Task
+from tokensampler.server.schema.bodies import CompletionBody
 
 FIELDS = {"prompt": ["The ferry left", "A"], "n": 2, "temperature": 1, "max_tokens": 6}
 SLIDING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}

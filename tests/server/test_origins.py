@@ -7,7 +7,7 @@ import pytest
 from tests.mlx_lm.processes import LOOPBACK
 from tests.server.clients import CHATS, COMPLETIONS, error_of
 from tests.server.recording import HELLO, picture
-from tokensampler.server.middleware import is_guest
+from tokensampler.server.http.middleware import is_guest
 
 PAGE = {"Origin": "https://c.test", "Content-Type": "text/plain"}
 POWERS = [

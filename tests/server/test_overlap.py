@@ -12,14 +12,14 @@ from tests.server.models import END_THINK
 from tests.server.test_loops import load
 from tests.support.tiny_models import EOS
 from tokensampler.backends.metal import device
-from tokensampler.server import logprobs
-from tokensampler.server.alone import Alone
-from tokensampler.server.batch import Batched
-from tokensampler.server.bodies import CompletionBody
-from tokensampler.server.cache import PromptCache
 from tokensampler.server.errors import ApiError
 from tokensampler.server.jobs import Delta, Job
-from tokensampler.server.task import Task
+from tokensampler.server.model import logprobs
+from tokensampler.server.model.alone import Alone
+from tokensampler.server.model.batch import Batched
+from tokensampler.server.model.cache import PromptCache
+from tokensampler.server.model.task import Task
+from tokensampler.server.schema.bodies import CompletionBody
 
 pytestmark = pytest.mark.slow
 

@@ -13,8 +13,8 @@ from tests.grammar.tools import CALLS, record, tool
 from tests.server.recording import HELLO
 from tests.server.scripts import Read, prompt_of, read, wrapped, written
 from tests.support.tiny_models import tiny_tokenizer
-from tokensampler.server.bodies import ChatBody
-from tokensampler.server.constraints import constraint_for
+from tokensampler.server.model.constraints import constraint_for
+from tokensampler.server.schema.bodies import ChatBody
 
 PARAMETERS = record(text={"type": "string"})
 SAY = [tool("say", PARAMETERS)]

@@ -5,8 +5,8 @@ import pytest
 import tokensampler as ts
 from tests.server.test_fields import BREAKERS, HOT, stages
 from tests.support.tiny_models import EOS
-from tokensampler.server import sillytavern
-from tokensampler.server.fields import FieldError
+from tokensampler.server.schema import sillytavern
+from tokensampler.server.schema.fields import FieldError
 
 ZEROS = """min_p frequency_penalty presence_penalty top_k skew min_tokens smoothing_factor top_a
 dry_multiplier dry_penalty_last_n max_tokens_second mirostat_mode mirostat xtc_probability nsigma

@@ -15,9 +15,9 @@ from tests.mlx_lm.processes import LOOPBACK, python
 from tests.server.clients import COMPLETIONS, ENDLESS, error_of, response_on, wait_until, watched
 from tests.server.recording import HELLO, TEXT, picture
 from tests.server.watched_server import HELD
-from tokensampler.server import models
 from tokensampler.server.errors import ApiError
-from tokensampler.server.parsing import parse_json
+from tokensampler.server.model import models
+from tokensampler.server.schema.parsing import parse_json
 from tokensampler.server.side import SideTask, have_ended
 from tokensampler.server.worker import in_process
 

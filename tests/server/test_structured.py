@@ -14,9 +14,9 @@ from mlx_lm.tool_parsers import mistral, pythonic
 from tests.server.models import CALL, THINK, A
 from tests.server.recording import HELLO, TOOLS
 from tests.support.tiny_models import EOS, tiny_tokenizer
-from tokensampler.server.bodies import ChatBody
-from tokensampler.server.constraints import constraint_for
-from tokensampler.server.fields import FieldError
+from tokensampler.server.model.constraints import constraint_for
+from tokensampler.server.schema.bodies import ChatBody
+from tokensampler.server.schema.fields import FieldError
 
 SCHEMA = {
     "type": "object",

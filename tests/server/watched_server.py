@@ -20,7 +20,7 @@ from mlx_lm.models import llama
 from transformers import PreTrainedTokenizerFast
 
 from tokensampler.cli import main
-from tokensampler.server import connections
+from tokensampler.server.http import connections
 
 FATAL = "a fatal prompt"
 HELD = "a held text"

@@ -105,7 +105,7 @@ def _size(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     version = import_extra("mlx_lm", "mlx").__version__
-    stock = import_extra("tokensampler.server.stock", "mlx")
+    stock = import_extra("tokensampler.server.model.stock", "mlx")
     if moved := stock.moved_names():
         raise CommandError(
             f"the server of mlx-lm {version} has changed in {', '.join(moved)}; the supported "
@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> int:
         )
     server = import_extra("tokensampler.server.run", "mlx")
     from tokensampler.server.errors import StartError
-    from tokensampler.server.models import DEFAULT_FLAGS
+    from tokensampler.server.model.models import DEFAULT_FLAGS
 
     parser = Parser(prog="tokensampler serve", description="An OpenAI-compatible server.")
     add_mlx_lm_flags(parser)

@@ -1,4 +1,4 @@
 """`tokensampler serve`: an OpenAI-compatible server on mlx-lm's models. Nothing here is public.
 
-`fields` and `sampling` read a request's sampling fields, and import no MLX and no web framework.
+`http` takes requests, `schema` reads and answers them in OpenAI's terms, and `model` runs them.
 """

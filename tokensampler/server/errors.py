@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 
-from tokensampler.server.fields import FieldError
+from tokensampler.server.schema.fields import FieldError
 
 log = logging.getLogger(__name__)
 

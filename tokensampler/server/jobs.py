@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from tokensampler.server.bodies import ChatBody, CompletionBody, Json
 from tokensampler.server.errors import ApiError
-from tokensampler.server.models import ModelKey
+from tokensampler.server.model.models import ModelKey
+from tokensampler.server.schema.bodies import ChatBody, CompletionBody, Json
 
 
 class Job(NamedTuple):

@@ -10,15 +10,16 @@ from types import FrameType
 import uvicorn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from tokensampler.server import ranks, side
-from tokensampler.server.app import make_app
-from tokensampler.server.connections import Connection
+from tokensampler.server import side
 from tokensampler.server.errors import StartError
-from tokensampler.server.exchange import Exchange
-from tokensampler.server.fields import FieldError
+from tokensampler.server.http.app import make_app
+from tokensampler.server.http.connections import Connection
+from tokensampler.server.http.exchange import Exchange
 from tokensampler.server.jobs import Stop
-from tokensampler.server.models import flag_defaults
-from tokensampler.server.scheduler import Scheduler
+from tokensampler.server.model import ranks
+from tokensampler.server.model.models import flag_defaults
+from tokensampler.server.model.scheduler import Scheduler
+from tokensampler.server.schema.fields import FieldError
 from tokensampler.terminal import escape_controls
 
 _GRACE = 2  # seconds to end in, for the connections and then for the generation thread

@@ -14,10 +14,10 @@ from mlx_lm.generate import TextStateMachine
 from tokensampler.replies.calls import ToolCall
 from tokensampler.replies.finder import CallFinder
 from tokensampler.replies.parts import Part, PartSorter
-from tokensampler.server import stock
-from tokensampler.server.bodies import Json
 from tokensampler.server.jobs import Delta, Logprob
-from tokensampler.server.rules import Rules
+from tokensampler.server.model import stock
+from tokensampler.server.model.rules import Rules
+from tokensampler.server.schema.bodies import Json
 
 log = logging.getLogger(__name__)
 

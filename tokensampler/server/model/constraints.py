@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from tokensampler.replies.formats import format_name
-from tokensampler.server.bodies import Body, ChatBody, Json
+from tokensampler.server.schema.bodies import Body, ChatBody, Json
 
 if TYPE_CHECKING:
     from tokensampler.grammar import Grammar

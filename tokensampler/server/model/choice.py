@@ -5,12 +5,12 @@ import logging
 import tokensampler as ts
 from tokensampler.controls.spelling import spelling_of
 from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
-from tokensampler.server import logprobs
 from tokensampler.server.errors import ApiError, as_api_error
 from tokensampler.server.jobs import Logprob
-from tokensampler.server.rules import Rules
-from tokensampler.server.sampling import vocab_size
-from tokensampler.server.text import ChoiceText
+from tokensampler.server.model import logprobs
+from tokensampler.server.model.rules import Rules
+from tokensampler.server.model.text import ChoiceText
+from tokensampler.server.schema.sampling import vocab_size
 
 log = logging.getLogger(__name__)
 

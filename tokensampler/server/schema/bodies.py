@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
-from tokensampler.server import sillytavern
-from tokensampler.server.fields import Id, SamplingFields, Text, field, flag
-from tokensampler.server.parsing import parse_json
+from tokensampler.server.schema import sillytavern
+from tokensampler.server.schema.fields import Id, SamplingFields, Text, field, flag
+from tokensampler.server.schema.parsing import parse_json
 from tokensampler.settings.dialects import SERVER
 
 LARGE_BODY = 1 << 20  # bytes, from which a body is read in a process and tokenized in turn

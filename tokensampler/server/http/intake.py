@@ -5,13 +5,13 @@ import functools
 import logging
 from collections.abc import Callable
 
-from tokensampler.server import models
-from tokensampler.server.bodies import LARGE_BODY, ChatBody, CompletionBody
 from tokensampler.server.errors import ApiError
-from tokensampler.server.images import as_data_urls
+from tokensampler.server.http.images import as_data_urls
 from tokensampler.server.jobs import Job
-from tokensampler.server.sampling import chosen_seed
-from tokensampler.server.scheduler import Scheduler
+from tokensampler.server.model import models
+from tokensampler.server.model.scheduler import Scheduler
+from tokensampler.server.schema.bodies import LARGE_BODY, ChatBody, CompletionBody
+from tokensampler.server.schema.sampling import chosen_seed
 from tokensampler.server.side import Turns
 from tokensampler.server.worker import in_process
 

@@ -11,15 +11,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tokensampler.server import models
-from tokensampler.server.bodies import ChatBody, CompletionBody
 from tokensampler.server.errors import ApiError, as_api_error
-from tokensampler.server.exchange import CLIENT_LEFT, Exchange, Reply
-from tokensampler.server.fields import FieldError
-from tokensampler.server.intake import make_job
-from tokensampler.server.middleware import BodyLimit, Cors, Gate, error_response, is_guest
-from tokensampler.server.openapi import openapi_page
-from tokensampler.server.scheduler import Scheduler
+from tokensampler.server.http.exchange import CLIENT_LEFT, Exchange, Reply
+from tokensampler.server.http.intake import make_job
+from tokensampler.server.http.middleware import BodyLimit, Cors, Gate, error_response, is_guest
+from tokensampler.server.model import models
+from tokensampler.server.model.scheduler import Scheduler
+from tokensampler.server.schema.bodies import ChatBody, CompletionBody
+from tokensampler.server.schema.fields import FieldError
+from tokensampler.server.schema.openapi import openapi_page
 
 
 def make_app(flags: argparse.Namespace, scheduler: Scheduler, exchange: Exchange) -> Starlette:

@@ -4,9 +4,9 @@ import json
 import time
 import uuid
 
-from tokensampler.server.bodies import ChatBody, Json
 from tokensampler.server.jobs import Delta, Job, Logprob, Usage
-from tokensampler.server.models import DEFAULT
+from tokensampler.server.model.models import DEFAULT
+from tokensampler.server.schema.bodies import ChatBody, Json
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import tokensampler as ts
 from tokensampler import settings
-from tokensampler.server.fields import SamplingFields
+from tokensampler.server.schema.fields import SamplingFields
 from tokensampler.settings import vocab_size
 from tokensampler.settings.dialects import OPENAI_SERVER, SERVER
 from tokensampler.typing import Tokenizer

@@ -10,9 +10,9 @@ from tokensampler.controls.markers import Markers, markers_of
 from tokensampler.controls.phases import Phases
 from tokensampler.replies.finder import CallRules
 from tokensampler.replies.formats import FORMATS, GEMMA_QUOTE, format_name
-from tokensampler.server.bodies import Body, ChatBody
-from tokensampler.server.constraints import Guidance
-from tokensampler.server.sampling import end_tokens
+from tokensampler.server.model.constraints import Guidance
+from tokensampler.server.schema.bodies import Body, ChatBody
+from tokensampler.server.schema.sampling import end_tokens
 
 own_markers = functools.lru_cache(maxsize=2)(markers_of)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from tokensampler.server import sillytavern
+from tokensampler.server.schema import sillytavern
 from tokensampler.settings import SettingError, Settings
 from tokensampler.settings.dialects import SERVER
 from tokensampler.settings.values import whole

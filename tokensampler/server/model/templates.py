@@ -8,8 +8,8 @@ from typing import Any
 from transformers import tokenization_utils_base
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tokensampler.server import ranks, stock
-from tokensampler.server.bodies import MOST_PROMPT, ChatBody, Json
+from tokensampler.server.model import ranks, stock
+from tokensampler.server.schema.bodies import MOST_PROMPT, ChatBody, Json
 from tokensampler.server.side import Turns
 from tokensampler.server.worker import in_process
 

@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 import tokensampler as ts
 from tokensampler.mlx_lm.bridge import Bridge
-from tokensampler.server import stock
-from tokensampler.server.bodies import Body, ChatBody, CompletionBody
-from tokensampler.server.choice import ChoiceLane
-from tokensampler.server.constraints import constraint_for
 from tokensampler.server.errors import as_api_error
 from tokensampler.server.jobs import Event, Job, Progress, Usage
-from tokensampler.server.models import Loaded
-from tokensampler.server.rules import Rules, own_markers
-from tokensampler.server.sampling import make_sampler, vocab_size
-from tokensampler.server.templates import chat_prompt
-from tokensampler.server.text import ChoiceText
+from tokensampler.server.model import stock
+from tokensampler.server.model.choice import ChoiceLane
+from tokensampler.server.model.constraints import constraint_for
+from tokensampler.server.model.models import Loaded
+from tokensampler.server.model.rules import Rules, own_markers
+from tokensampler.server.model.templates import chat_prompt
+from tokensampler.server.model.text import ChoiceText
+from tokensampler.server.schema.bodies import Body, ChatBody, CompletionBody
+from tokensampler.server.schema.sampling import make_sampler, vocab_size
 
 
 class Task:

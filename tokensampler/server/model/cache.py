@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, can_trim_prompt_cache
 
-from tokensampler.server.models import ModelKey
+from tokensampler.server.model.models import ModelKey
 
 Layers: TypeAlias = list[Any]  # a cache for each layer of the model, then of the draft model
 

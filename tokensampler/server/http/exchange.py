@@ -9,11 +9,11 @@ from typing import TypeAlias
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from tokensampler.server import stock
-from tokensampler.server.answers import Answer
 from tokensampler.server.errors import ApiError, reported
 from tokensampler.server.jobs import Cancel, Delta, Event, Job, Progress, Usage
-from tokensampler.server.scheduler import Scheduler
+from tokensampler.server.model import stock
+from tokensampler.server.model.scheduler import Scheduler
+from tokensampler.server.schema.answers import Answer
 from tokensampler.server.side import SideTask
 
 CLIENT_LEFT = 499  # nobody receives it, but it shows in the log

@@ -14,9 +14,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, hf_repo_to_path, load_config
 
 from tokensampler.extras import model_source
-from tokensampler.server import stock
-from tokensampler.server.bodies import Body
 from tokensampler.server.errors import ApiError
+from tokensampler.server.model import stock
+from tokensampler.server.schema.bodies import Body
 from tokensampler.server.side import Turns
 from tokensampler.server.worker import in_process
 from tokensampler.settings import eos_tokens

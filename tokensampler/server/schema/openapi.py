@@ -3,7 +3,7 @@
 import math
 
 from tokensampler import __version__
-from tokensampler.server.bodies import Body, ChatBody, CompletionBody, Json
+from tokensampler.server.schema.bodies import Body, ChatBody, CompletionBody, Json
 from tokensampler.settings import SettingError, Settings
 from tokensampler.settings.dialects import SERVER
 from tokensampler.settings.table import ENTRIES

@@ -10,10 +10,10 @@ from mlx_lm.generate import generate_step, maybe_quantize_kv_cache, speculative_
 from mlx_lm.models.cache import make_prompt_cache
 
 from tokensampler.mlx_lm.bridge import Bridge
-from tokensampler.server.cache import Layers, PromptCache
-from tokensampler.server.choice import ChoiceLane
-from tokensampler.server.models import Loaded
-from tokensampler.server.task import Task
+from tokensampler.server.model.cache import Layers, PromptCache
+from tokensampler.server.model.choice import ChoiceLane
+from tokensampler.server.model.models import Loaded
+from tokensampler.server.model.task import Task
 
 
 class Alone:

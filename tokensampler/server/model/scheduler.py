@@ -12,15 +12,15 @@ from concurrent.futures import Future
 
 import mlx.core as mx
 
-from tokensampler.server import ranks, stock
-from tokensampler.server.alone import Alone
-from tokensampler.server.batch import Batched
-from tokensampler.server.cache import PromptCache
 from tokensampler.server.errors import ApiError, as_api_error, reported
 from tokensampler.server.jobs import Accepted, Cancel, Event, Job, Order, Prepared, Stop
-from tokensampler.server.models import Loaded, ModelKey, loading, own_key
+from tokensampler.server.model import ranks, stock
+from tokensampler.server.model.alone import Alone
+from tokensampler.server.model.batch import Batched
+from tokensampler.server.model.cache import PromptCache
+from tokensampler.server.model.models import Loaded, ModelKey, loading, own_key
+from tokensampler.server.model.task import Task
 from tokensampler.server.side import SideTask, Turns
-from tokensampler.server.task import Task
 
 _IDLE_WAIT = 0.1  # seconds
 _large_jobs = Turns(2)  # a tokenizer takes over 100 times a text's size in memory

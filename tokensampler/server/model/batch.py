@@ -10,11 +10,11 @@ import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, GenerationBatch, PromptProcessingBatch
 
 from tokensampler.mlx_lm.bridge import Bridge
-from tokensampler.server.cache import Layers, PromptCache
-from tokensampler.server.choice import ChoiceLane
 from tokensampler.server.errors import ApiError
-from tokensampler.server.models import Loaded
-from tokensampler.server.task import Task
+from tokensampler.server.model.cache import Layers, PromptCache
+from tokensampler.server.model.choice import ChoiceLane
+from tokensampler.server.model.models import Loaded
+from tokensampler.server.model.task import Task
 
 
 @dataclass(slots=True)
