@@ -21,12 +21,14 @@ LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% en
 PATIENCE = 20  # seconds for one request
 PAUSE = 0.1  # seconds between two requests of a client
 MB = 10**6
+# The seconds of each case. The later ones take that long to reach the model.
+SECONDS = [3, 3, 3, 3, 8, 8, 12, 20]
 
 
 def heavy_requests(share: float) -> dict[str, list[dict[str, object]]]:
     """The requests of each case, with the heavy one last. The prompt's memory lingers."""
     texts = [f"w{number}" for number in range(int(200_000 * share))]
-    words = [text.ljust(1000, "x") for text in texts[: int(10_000 * share)]]
+    words = [text.ljust(250, "x") for text in texts[: int(10_000 * share)]]
     chat = {"messages": [{"role": "user", "content": "Hi"}]}
     return {
         "an unknown model, and a stream": [STREAM, SMALL | {"model": "gpt-4o"}],
@@ -104,22 +106,25 @@ def beside(server: Server, requests: list[tuple[str, bytes]], seconds: float) ->
 
 
 def main(options: Options) -> None:
-    share, seconds = options.size((1, 6), (0.01, 0.2))
+    share = options.size(1, 0.01)
 
-    def row(server: Server, name: str, bodies: list[dict[str, object]]) -> list[object]:
+    def row(
+        server: Server, name: str, bodies: list[dict[str, object]], seconds: int
+    ) -> list[object]:
         requests = list(map(encoded, bodies))
-        ordinary, _ = beside(server, [encoded(STREAM)], seconds / 5)
-        strained, growth = beside(server, requests, seconds)
+        ordinary, _ = beside(server, [encoded(STREAM)], share)
+        strained, growth = beside(server, requests, share * seconds)
         allowed = round(100 + 10 * len(requests[-1][1]) / MB)
         return [name, report.at_most(strained / ordinary, 3), report.at_most(growth / MB, allowed)]
 
     report.paragraph(
-        f"A request of 3 tokens beside each heavy request for {seconds} seconds, as a multiple of "
+        "A request of 3 tokens beside each heavy request for 3 to 20 seconds, as a multiple of "
         "its time beside one stream. The mean is weighted by time, so that one long stall shows. "
         "The memory is that of the server and its workers, with tokenizing and the KV cache. The "
         "model is a random Llama of one layer, with one token for each byte."
     )
     with tempfile.TemporaryDirectory() as folder, serving(OURS, save_tiny_llama(folder)) as server:
         beside(server, [encoded(STREAM)], 0)
-        rows = (row(server, *case) for case in heavy_requests(share).items())
+        cases = zip(heavy_requests(share).items(), SECONDS, strict=True)
+        rows = (row(server, *case, seconds) for case, seconds in cases)
         report.table(["Beside", "Time", "Growth of memory, MB"], rows)

@@ -18,7 +18,7 @@ from tests.server.watched_server import HELD
 from tokensampler.server.errors import ApiError
 from tokensampler.server.model import models
 from tokensampler.server.schema.parsing import parse_json
-from tokensampler.server.side import SideTask, have_ended
+from tokensampler.server.side import SideTask, Turns, have_ended
 from tokensampler.server.worker import in_process
 
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
@@ -130,6 +130,14 @@ def test_a_template_that_never_ends_holds_up_nobody_and_ends_with_its_request(cl
     wait_until(lambda: not workers(server), 5)  # less than its limit
 
 
+@pytest.mark.slow
+def test_a_template_that_never_ends_fails_alone(client):
+    assert (
+        "more than 10 seconds" in client.refusal(with_template(LOOPS.replace("BODY", ""))).message
+    )
+    assert is_served(client)
+
+
 def test_a_template_that_writes_without_end_fails_alone(client):
     error = client.refusal(with_template(LOOPS.replace("BODY", "{{ text ~ b }}"), text="x" * 9999))
     assert "bytes of memory" in error.message
@@ -151,6 +159,27 @@ def test_a_request_s_truncation_is_its_own(client):
     assert length(truncation=True, max_length=3) == 3 < length()
     padded = {"messages": HELLO, "chat_template_kwargs": {"padding": True, "max_length": 10**12}}
     assert client.refusal(padded).param == "chat_template_kwargs"
+
+
+def test_a_turn_passes_on_when_its_task_is_stopped():
+    turns, inside, tasks = Turns(2), [], []
+
+    def work(number):
+        with turns.taken():
+            inside.append(number)
+            while True:
+                time.sleep(0.01)
+
+    for number in range(3):
+        tasks.append(SideTask(functools.partial(work, number), inside.append))
+        wait_until(lambda: len(inside) >= min(len(tasks), 2))
+    time.sleep(0.1)
+    assert inside == [0, 1]
+    tasks[0].stop()
+    wait_until(lambda: inside == [0, 1, 2])
+    for task in tasks:
+        task.stop()
+    assert have_ended(60)
 
 
 def test_a_worker_is_ended_at_its_limit_of_time():

@@ -15,7 +15,7 @@ class Job(NamedTuple):
     key: ModelKey
     body: ChatBody | CompletionBody
     seed: int
-    is_large: bool = False
+    size: int = 0  # of its body, in bytes
 
 
 class Prepared(NamedTuple):

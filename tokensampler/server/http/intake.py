@@ -10,13 +10,14 @@ from tokensampler.server.http.images import as_data_urls
 from tokensampler.server.jobs import Job
 from tokensampler.server.model import models
 from tokensampler.server.model.scheduler import Scheduler
-from tokensampler.server.schema.bodies import LARGE_BODY, ChatBody, CompletionBody
+from tokensampler.server.schema.bodies import ChatBody, CompletionBody
 from tokensampler.server.schema.sampling import chosen_seed
 from tokensampler.server.side import Turns
 from tokensampler.server.worker import in_process
 
 # Not variables of a template, but ways to replace it or to make a prompt of any length.
 _TOKENIZER_OPTIONS = {"chat_template", "padding", "max_length", "tokenizer_kwargs"}
+_LARGE_BODY = 1 << 20  # bytes, from which json would keep the GIL for longer than a step
 _large_bodies = Turns(2)
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,12 @@ def make_job(
         if key.draft is not None:
             raise body.error("messages", "hold images, which cannot be used with a draft model")
         _inline_images(body, flags.max_body_size)
-    return Job(job_id, key, body, chosen_seed(body), len(data) >= LARGE_BODY)
+    return Job(job_id, key, body, chosen_seed(body), len(data))
 
 
 def _read(kind: type[ChatBody | CompletionBody], data: bytes) -> ChatBody | CompletionBody:
     parse: Callable[[bytes], ChatBody | CompletionBody] = kind.parse
-    if len(data) >= LARGE_BODY:
+    if len(data) >= _LARGE_BODY:
         with _large_bodies.taken():
             return in_process(functools.partial(parse, data))
     if log.isEnabledFor(logging.DEBUG):

@@ -23,7 +23,9 @@ from tokensampler.server.model.task import Task
 from tokensampler.server.side import SideTask, Turns
 
 _IDLE_WAIT = 0.1  # seconds
-_large_jobs = Turns(2)  # a tokenizer takes over 100 times a text's size in memory
+# A tokenizer takes over 100 times a text's size in memory, so a job of at least this many bytes
+# takes turns, but only with those of its own class.
+_TURNS = {1 << 20: Turns(2), 1 << 14: Turns(8)}
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +172,8 @@ class Scheduler:
         is_leader = ranks.rank() == 0
 
         def make() -> Task:
-            with _large_jobs.taken() if job.is_large else contextlib.nullcontext():
+            turns = next((each for size, each in _TURNS.items() if job.size >= size), None)
+            with turns.taken() if turns else contextlib.nullcontext():
                 return Task(job, model, self._send)
 
         def done(outcome: Task | Exception) -> None:

@@ -5,6 +5,7 @@ import copy
 import functools
 from typing import Any
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import tokenization_utils_base
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -16,7 +17,7 @@ from tokensampler.server.worker import in_process
 SECONDS, MOST_BYTES = 10, 1 << 25  # for a request's own template, besides its messages' bytes
 # transformers keeps these in the tokenizer during a call, where other threads would meet them.
 _STATEFUL = {"padding", "truncation", "max_length", "tokenizer_kwargs", "sanitize_control_tokens"}
-_turns = Turns(4)
+_templates, _copies = Turns(4), Turns(1)
 
 
 class _OwnTemplate(str):
@@ -29,7 +30,7 @@ def _render(**arguments: Any) -> Any:
         return render_jinja_template(**arguments)
     work = functools.partial(render_jinja_template, **arguments | {"chat_template": str(template)})
     most_bytes = MOST_BYTES + 8 * len(repr(arguments))
-    with _turns.taken():
+    with _templates.taken():
         # Rank 0 decides for all ranks whether a template is too slow.
         texts, spans = in_process(
             work, seconds=0 if ranks.rank() else SECONDS, most_bytes=most_bytes
@@ -43,15 +44,22 @@ tokenization_utils_base.render_jinja_template = _render
 
 
 def chat_prompt(body: ChatBody, provider: stock.Provider) -> stock.Prompt:
-    """A template may refuse an effort or a role, and the request is then served without it."""
-    given, tokenizer = dict(body.chat_template_kwargs or {}), provider.tokenizer
+    given = dict(body.chat_template_kwargs or {})
     if isinstance(template := given.get("chat_template"), str):
         given["chat_template"] = _OwnTemplate(template)
-    if _STATEFUL & set(given):
-        sizes = [given.get("max_length"), *(given.get("tokenizer_kwargs") or {}).values()]
-        if any(isinstance(size, int) and size > MOST_PROMPT for size in sizes):
-            raise body.error("chat_template_kwargs", f"must hold no length over {MOST_PROMPT:,}")
-        tokenizer = copy.deepcopy(tokenizer)
+    if _STATEFUL.isdisjoint(given):
+        return _rendered(body, provider, provider.tokenizer, given)
+    sizes = [given.get("max_length"), *(given.get("tokenizer_kwargs") or {}).values()]
+    if any(isinstance(size, int) and size > MOST_PROMPT for size in sizes):
+        raise body.error("chat_template_kwargs", f"must hold no length over {MOST_PROMPT:,}")
+    with _copies.taken():
+        return _rendered(body, provider, copy.deepcopy(provider.tokenizer), given)
+
+
+def _rendered(
+    body: ChatBody, provider: stock.Provider, tokenizer: TokenizerWrapper, given: Json
+) -> stock.Prompt:
+    """A template may refuse an effort or a role, and the request is then served without it."""
     switch: Json = {} if body.thinks is None else {"enable_thinking": body.thinks}
     effort = body.reasoning_effort
     wishes = [switch | {"reasoning_effort": effort}] if isinstance(effort, str) else []

@@ -10,7 +10,6 @@ from tokensampler.server.schema.fields import Id, SamplingFields, Text, field, f
 from tokensampler.server.schema.parsing import parse_json
 from tokensampler.settings.dialects import SERVER
 
-LARGE_BODY = 1 << 20  # bytes, from which a body is read in a process and tokenized in turn
 MOST_STOPS, MOST_STOP_CHARACTERS = 512, 16_384
 MOST_N, MOST_CHOICES = 128, 2048  # for one prompt, and for all of a request's
 MOST_PROMPT = 1 << 23  # characters or ids; a tokenizer takes many times their size in memory
