@@ -33,7 +33,7 @@ from tokensampler.typing import ArrayT, Constraint, Ids, Mask, Tokenizer
 if TYPE_CHECKING:
     from tokensampler.sampler import Sampler
 
-_LONGEST_LAZY_APPEND = 16  # more ids are read at once, which costs less than slicing each out
+_LONGEST_LAZY_APPEND = 16  # beyond this, one readback costs less than a lazy slice for each id
 _ON_HOST = np.ndarray, np.generic
 _STATES = "states", "thought_states"  # in a pickle
 

@@ -19,7 +19,7 @@ from tokensampler.plan import VOCABULARY_LIMIT
 from tokensampler.typing import ArrayT
 
 _by_type: dict[type, Framework] = {np.ndarray: NUMPY}
-_NUMPYS_OWN = (np.ndarray, np.generic)  # a masked array would lose its mask
+_NUMPYS_OWN = (np.ndarray, np.generic)  # not subclasses: a masked array would lose its mask
 
 
 def find_framework(array: object) -> Framework | None:
@@ -29,7 +29,8 @@ def find_framework(array: object) -> Framework | None:
         if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
             _by_type[kind] = NUMPY
         elif torch and isinstance(array, torch.Tensor):
-            if is_distributed(array):  # it is not kept by type, since it belongs to a mesh
+            # A DTensor's framework depends on its mesh, so it cannot be cached by type.
+            if is_distributed(array):
                 return Distributed(torch, array)
             _by_type[kind] = Torch(torch)
         elif mx and isinstance(array, mx.array):

@@ -48,7 +48,8 @@ class MlxBacklog(threading.local, Generic[Label]):
         self.running: list[tuple[MlxArray, MlxArray, Label]] = []
         self._width = 0  # the calls of the first step in `running`
         self.building: deque[tuple[MlxArray, MlxArray, Label]] = deque(maxlen=MOST_CALLS)
-        self._end = 0  # of `building`: the first and the last call take turns to be asked about
+        # Which end of `building` to ask about. Its first and its last call take turns.
+        self._end = 0
 
     def exchange(
         self, token: Array, status: Array, label: Label, receipt: Array = None

@@ -22,7 +22,7 @@ class MLX:
         self.mx = mx
 
     def evaluate(self, array: Array) -> None:
-        """Evaluate before any readback: on a traced array, the buffer protocol cannot raise."""
+        """Call before a readback: this raises on a traced array, and the buffer protocol cannot."""
         try:
             self.mx.eval(array)
         except ValueError as error:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokensampler import _core
 from tokensampler.arrays import Array, Framework, snapshot, to_numpy
 
-# Older ones are read, which by then waits for nothing. Each holds a buffer on its device.
+# Each lazy id holds a buffer on its device. Older ones are long computed, so they read at once.
 _MOST_PENDING = 128
 
 

@@ -93,7 +93,8 @@ def key_of(seed: int | Array) -> Array:
 def words(key: mx.array, rows: int, count: int) -> Array:
     pairs = (count + 1) // 2
     k1, k0 = key.astype(mx.uint64).split(2)
-    # A zero that is mapped whenever the key is, so that both operands of each ^ are.
+    # Under mx.vmap, MLX's bitwise operators are wrong if only one operand is mapped. This zero is
+    # mapped whenever the key is, so it makes both operands of each ^ alike.
     zero = mx.broadcast_to(k0 * 0, (rows, pairs))
     row, pair = (mx.arange(n).astype(mx.uint64) for n in (rows, pairs))
     c0, c1, c2, c3 = zero + COUNTER_DOMAIN, zero + row[:, None], zero + pair, zero

@@ -154,7 +154,7 @@ def needs_tokens(stage: object) -> ValueError:
 
 
 def _with_one_seed(request: Request) -> Request:
-    """The coins before and after a hook share the draw's seed."""
+    """Take one seed now, so that the XTC coins on both sides of a hook and the draw share it."""
     has_values = getattr(request.framework, "has_values", None)
     if has_values and not has_values(request.scores):
         raise ValueError(
@@ -183,7 +183,8 @@ def _choose(backend: str, plan: Plan, request: Request, want: Want) -> tuple[Bac
         tokens = [text.recent(plan.reach) for text in tokens]
     elif isinstance(tokens, list) and tokens and isinstance(tokens[0], int | np.integer):
         recent = tokens[-max(plan.reach, 1) :]
-        if len(recent) < len(tokens) and history(recent).min() >= 0:  # padding takes no place
+        # Padding does not count towards the reach, so only an end without any is enough.
+        if len(recent) < len(tokens) and history(recent).min() >= 0:
             tokens = recent
     if tokens is not request.tokens:
         request = dataclasses.replace(request, tokens=tokens)

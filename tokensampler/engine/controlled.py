@@ -105,7 +105,7 @@ def of_call(engines: Sequence[Engine], request: Request) -> list[Share]:
 
 
 def run(engines: Sequence[Engine], request: Request, want: Want | None = None) -> Outcome:
-    """`Engine.run` under controls, which have read the ids, so the draw is on the host too."""
+    """`Engine.run` under controls. They wait for the ids anyway, so the host draws too."""
     found = of_call(engines, request)
     outcome = merged([(x, x.engine.on_host().outcome(x.request, want)) for x in found])
     watch = engines[0].watch

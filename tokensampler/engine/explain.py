@@ -90,7 +90,8 @@ def _each_outcome(
         for step in steps[len(limit) :]:
             has_ended |= outcome.status > Status.NAN and step.op.kind != Kind.EDIT
             if not has_ended:
-                # A row with +inf is reported as its winner alone, and an edit may yet ban that.
+                # A row with +inf is reported as its winner alone. A later edit may ban the winner,
+                # so the next stage cannot start from that report.
                 if not outcome.status & Status.INFINITE:
                     batch.scores, pending = outcome.scores, list(limit)
                     if outcome.temperature != 1 and outcome.status <= Status.NAN:

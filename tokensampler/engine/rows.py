@@ -112,7 +112,7 @@ class Rows:
         return self._framework.carrying(token, [x for x in reports if x is not None])
 
     def state(self) -> Array:
-        """No GPU has a stage with memory."""
+        """Each row's memory. No GPU has a stage with memory, so the host's rows hold all of it."""
         return self.host.state if "host" in vars(self) else None
 
     def best(self) -> Outcome:
@@ -155,7 +155,8 @@ class Rows:
             self._scores = snapshot(self._scores)
             for row, plan, own in zip(rows, self._plans(rows), requests, strict=True):
                 ids = own.history_as_it_is()
-                if isinstance(ids, _core.History):  # it will have moved on by then
+                # The row is drawn again later, when its history will have grown, so copy it.
+                if isinstance(ids, _core.History):
                     ids = ids.array(max(len(ids) - plan.reach, 0))
                 mask = snapshot(own.mask)  # a control refills its mask at the next step
                 self._for_the_best[row] = dataclasses.replace(own, tokens=ids, mask=mask)

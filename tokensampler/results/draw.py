@@ -95,7 +95,7 @@ def want_for(logprobs: int | None, probs: bool, scores: ArrayT) -> Want | None:
         logprobs = _LOGPROBS.check("logprobs", logprobs)
         if not isinstance(logprobs, int):
             raise TypeError(f"logprobs must be one number for all rows, but is {logprobs}")
-    shape = getattr(scores, "shape", ())  # what are no scores are refused by the engine
+    shape = getattr(scores, "shape", ())  # the engine refuses an input with no shape
     return _want(min(logprobs, shape[-1]) if shape else 0, bool(probs))
 
 

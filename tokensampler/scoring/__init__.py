@@ -23,7 +23,8 @@ def score(rollouts: Rollouts) -> Scored[Any]:
     is_fixed = rollouts.kept is not None
     for t, outcome in rollouts.walk(Want(mass=True, spread=True, surprise=is_fixed)):
         surprise = rollouts.plain(t, Want(surprise=True)).surprise
-        if is_fixed:  # a kept token may have become too unlikely to have a weight
+        # A kept token's weight may now round to 0, so take its log-probability from its score.
+        if is_fixed:
             numbers[0, :, t] = outcome.surprise * -np.log(2)
         else:
             with np.errstate(divide="ignore"):

@@ -15,7 +15,7 @@ from tokensampler.plan import VOCABULARY_LIMIT, Outcome, Want
 from tokensampler.scoring.kept import KeptIds, on_host, without_cuts
 from tokensampler.typing import Constraint
 
-_NO_TOKEN = VOCABULARY_LIMIT  # given at padding: no row has it, so no stage learns from it
+_NO_TOKEN = VOCABULARY_LIMIT  # stands for padding: no row has this id, so no stage learns from it
 
 
 class Rollouts:

@@ -38,7 +38,8 @@ class GpuCall:
         if program.counts and generated is not None and generated is not request.position:
             self.generated = tables.key_tables(launcher, 0, 0, generated, rows)[2]
         if program.most_limits and all(map(launcher.holds, [request.tokens, request.scores])):
-            # A budget reads the ids on the host. In this order the GPU has work meanwhile.
+            # A thinking budget reads the ids on the host. A GPU works in order, so queue the ids
+            # before the scores: it then computes the scores while the ids are read.
             request.framework.queue([request.tokens])
             request.framework.queue([request.scores])
         self.recent = self.forced = launcher.constant(sequence.NO_TOKENS)

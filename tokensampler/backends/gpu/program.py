@@ -79,7 +79,8 @@ class _RowPhase:
         elif op == Op.TOP_K and value > 0:
             self.rules.append(_CutRule(self.temperature, fewest=value, keep_ties=options[0]))
         elif op == Op.TOP_P and value < 1:
-            share = max(arithmetic.share_word(value), 1)  # 0 and 1 both keep the top token
+            # To the kernels a share of 0 means no top-p. The least share keeps the same one token.
+            share = max(arithmetic.share_word(value), 1)
             self.rules.append(_CutRule(self.temperature, share, 0.0, options[0], options[1]))
         elif op == Op.MIN_P and value > 0:
             exponent = float(arithmetic.exponent_floor(arithmetic.log2(value)))

@@ -11,7 +11,7 @@ from tokensampler.caller import warn
 Check = Callable[..., str | None]
 """Runs kernels beside the CPU, and returns what differed or None. It may also raise."""
 
-# MLX and NVIDIA's libraries have no class for it, so their words have to tell.
+# MLX and NVIDIA's libraries have no exception class for lack of memory, so match the message.
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out.?of.?memory|insufficient memory|malloc\]", re.I)
 
 
@@ -20,7 +20,8 @@ def attempt(check: Check, *arguments: object) -> str | None:
         return check(*arguments)
     except Exception as error:  # whatever it is, these kernels cannot be used
         problem = f"{type(error).__name__}: {error}"
-        if _OUT_OF_MEMORY.search(problem):  # that may pass, and says nothing of the kernels
+        # A lack of memory may pass, so it is raised and not recorded against the kernels.
+        if _OUT_OF_MEMORY.search(problem):
             raise
         return problem
 

@@ -15,7 +15,7 @@ def why_missing() -> str | None:
         mx = mlx()
     except ImportError:
         return "MLX is not installed"
-    # The first holds in every Metal build of MLX, even in a session that is given no GPU.
+    # `is_available` is true in every Metal build, even where there is no GPU, so count them too.
     if not (mx.metal.is_available() and mx.device_count(mx.gpu)):
         return "MLX finds no Metal device"
     if tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) < OLDEST_MLX:

@@ -19,7 +19,7 @@ from tokensampler.backends.metal import device
 PRELUDE = Path(__file__).with_name("prelude.h")
 MOST_GRAPHS = 256  # that a thread keeps
 
-# MLX gives a kernel the attributes that its body names.
+# MLX declares a thread attribute for a kernel only if its body names it, so these go in the body.
 _PLACE = """namespace ts = tokensampler;
 const ts::Place place = {thread_index_in_threadgroup, threadgroup_position_in_grid.x,
 threadgroup_position_in_grid.y, threadgroups_per_grid.y};
@@ -130,7 +130,8 @@ class MetalLauncher:
     def _build(
         self, function: Function, layout: Hashable, first: Array, *others: Array
     ) -> Sequence[Array]:
-        return function(self, layout, mlx().contiguous(first), *others)  # not once for each kernel
+        # MLX would otherwise copy strided scores again for each kernel that reads them.
+        return function(self, layout, mlx().contiguous(first), *others)
 
 
 def _over_rows(function: Function, *tables: Array) -> Sequence[Array]:

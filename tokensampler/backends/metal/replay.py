@@ -74,7 +74,8 @@ class MetalReplay:
         receipt, token, status, *rest = ready.graph(
             scores, self._mx.array(words), *past, *ready.programs
         )
-        if ready.builds:  # MLX never repeats a graph for traced inputs
+        # MLX builds the graph anew for traced inputs, so only after a build can they be traced.
+        if ready.builds:
             ready.builds.clear()
             if is_traced(scores, *past):
                 return None
