@@ -25,7 +25,8 @@ TS_FUNCTION u32 leading_zeros(u32 value) { return u32(__clz(int(value))); }
 
 TS_FUNCTION void sync_group() { __syncthreads(); }
 
-// A barrier lies between these two and any other thread's use of the counter.
+// These two need not be atomic, since the kernels put a barrier between them and any other thread's
+// use of the counter.
 TS_FUNCTION u32 read_counter(Atomic* counter) { return *counter; }
 TS_FUNCTION void set_counter(Atomic* counter, u32 value) { *counter = value; }
 

@@ -240,7 +240,8 @@ bool Arguments::mask_of(PyArrayObject* array, size_t row, Bitmask& mask) const {
     return false;
   }
   mask = {true, reinterpret_cast<const int32_t*>(entry(array, row)), last_extent(array)};
-  // A word for each token may be flags and no bitmask, which Python looks into.
+  // A mask with a word for each token may be a 0 or 1 for each, given by mistake. So it does not
+  // fit, and Python reads it to find out.
   return are_tables_ || mask.count != batch_.scores.width() || mask.count == 1;
 }
 

@@ -50,7 +50,8 @@ class Arguments {
   size_t rows_ = 0, reach_ = 0;
   bool has_memory_ = false;
 
-  // Another thread may change the caller's arrays and lists while the GIL is released.
+  // These are copies, since another thread may change the caller's arrays and lists while the GIL
+  // is released.
   ptrdiff_t shape_[NPY_MAXDIMS], strides_[NPY_MAXDIMS];
   std::vector<nb::object> held_;
   std::forward_list<Tokens> copies_;

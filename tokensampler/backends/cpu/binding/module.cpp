@@ -23,7 +23,8 @@ void raise_if_interrupted() {
 NB_MODULE(_core, module) {
   using namespace tokensampler;
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
-  nb::set_leak_warnings(false);  // a sampler may well live until the interpreter exits
+  // A sampler may live until the interpreter exits, which nanobind would report as a leak.
+  nb::set_leak_warnings(false);
   set_interrupt_check(raise_if_interrupted);
   module.def("thread_limit", &thread_limit);
   module.def("set_thread_limit", &set_thread_limit);

@@ -62,7 +62,8 @@ void History::followers(size_t context, size_t length, Tokens& found) {
   };
   for (size_t index = context + known.links.size(); index < size; ++index) {
     size_t& latest = known.latest[hash_before(index, context, known)];
-    // A repeat takes the place of its twin, so that a text that goes in circles has short chains.
+    // If the chain's newest link has the same context and token, the new link replaces it.
+    // Otherwise a text that goes in circles would have chains as long as itself.
     const bool repeats = latest && same(latest - 1 - context, index - context, context + 1);
     known.links.push_back({repeats ? known.links[latest - 1 - context].earlier : latest, latest});
     latest = index + 1;

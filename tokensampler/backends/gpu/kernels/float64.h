@@ -14,7 +14,8 @@ struct Float64 {
   bool negative;
 };
 
-// A caller that has lost digits sets the lowest bit, well below those that are kept.
+// A caller that has dropped digits sets the lowest bit, well below those that are kept, so that a
+// value just above a tie is not rounded as a tie.
 TS_FUNCTION Float64 rounded(Float64 x, u32 length) {
   const int excess = int(bit_length(x.digits)) - int(length);
   x.exponent += excess;

@@ -16,7 +16,7 @@ struct Histogram {
   u16 offsets[TILE_SIZE];  // ids less the tile's first, bin after bin, but none of the last bin
 };
 
-// A row of one tile is one group's work anyway.
+// A histogram spreads a cut's reading over many groups, so a row of one tile gains nothing from it.
 TS_FUNCTION bool has_histogram(Row row) {
   return row.tiles > 1 && row.program[WORD_BIN_SCALE] != 0;
 }

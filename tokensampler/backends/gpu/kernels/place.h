@@ -24,8 +24,8 @@ TS_FUNCTION Entry<T> entry_of(Place place, const TS_DEVICE T* table, const TS_SH
   return entry;
 }
 
-// A table that has only a number or three for each row is this wide, because MLX would move a
-// smaller one to another address space.
+// MLX moves a very small input to another address space, which would change its type in the kernel.
+// So a table with only a few numbers for each row is padded to this width.
 TS_CONSTANT u32 PADDED_WIDTH = 8;
 
 }  // namespace tokensampler

@@ -35,7 +35,8 @@ TS_FUNCTION void write_survey(Group group, Row row, u32 part, Findings findings,
   TS_DEVICE u64* summary = summaries + summary_index(row, part);
   const u64 top = group_max(group, rank_of(findings.best_key, findings.best_id));
   if (group.lane < row.runs) summary[RUN_TOPS + group.lane] = result_of_run(group, group.lane);
-  // With NaN in the tile this key may not be the worst. It only sets the width of bins.
+  // With NaN in the tile this key may not be the worst. That is harmless, as it sets only the width
+  // of bins, on which no result depends.
   const u64 notes = group_max(group, join(findings.nans, ~findings.worst_key));
   if (group.lane == 0) {
     summary[TILE_TOP] = top;

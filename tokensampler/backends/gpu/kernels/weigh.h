@@ -4,7 +4,7 @@
 
 namespace tokensampler {
 
-// A decided row may have no finite score to weigh.
+// A decided row has one survivor, whose score may be infinite, so its weight is not computed.
 TS_FUNCTION u64 surviving_weight(Row row, Survey survey, u64 cut, u64 rank) {
   if (rank < cut) return 0;
   if (survey.decided) return TOP_WEIGHT;

@@ -30,7 +30,8 @@ TS_FUNCTION u64 find_ceiling(Selector selector, u64 cut, Key key, const TS_DEVIC
                                             group_sums(selector.group, mass).total, numbers);
   if (exponent > 0.0f) return top;
 
-  // All but 2^-64 of a count is one less than it, so this finds the last token of the range.
+  // A share of 1 - 2^-64 of a count rounds down to one less than the count. So this search finds
+  // the last token of the range, with no pass to count them first.
   const u64 low = greater(cut, cut_at(least_key(key_of(top), row.scale, exponent)));
   const Search reaching = {low, top, 0, ~u64(0), BY_COUNT, LAST_BIN};
   u64 ceiling = select_rank(selector, reaching, words[XTC_KEEP_TIES] != 0);

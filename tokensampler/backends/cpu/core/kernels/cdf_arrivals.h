@@ -144,7 +144,8 @@ class EarliestArrivals {
 
   Arrival *items_, *spare_;
   size_t wanted_, count_ = 0;
-  uint64_t deadline_ = bit_cast<uint64_t>(double{kFloatMax});  // finite, so that 0 times it is 0
+  // The deadline is multiplied by rates that may be 0, so infinity would give NaN.
+  uint64_t deadline_ = bit_cast<uint64_t>(double{kFloatMax});
 };
 
 }  // namespace tokensampler::TS_ISA

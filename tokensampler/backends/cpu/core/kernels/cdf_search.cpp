@@ -67,7 +67,8 @@ class GuidedCdf {
   }
 
  private:
-  size_t bucket(uint64_t value) const { return value >> 1 >> shift_; }  // in all, up to 64 bits
+  // The shift can come to 64 bits, which C++ leaves undefined in one step.
+  size_t bucket(uint64_t value) const { return value >> 1 >> shift_; }
 
   uint64_t read_once(size_t index) const { return __atomic_load_n(cdf_ + index, __ATOMIC_RELAXED); }
 

@@ -91,7 +91,8 @@ void sample(Workspace& work, const Outcome& outcome, size_t number, RowView view
   status |= fault(row);
   if (status & kInfinite) token = best_token(row).id, keep_only(row, {kInfinity, token});
   report_scores(row, outcome, number, width);
-  if (fault(row)) keep_only(row, {0, token});  // so that the forced token has all the mass
+  // An empty row has no distribution to report, so give its stand-in token all the mass.
+  if (fault(row)) keep_only(row, {0, token});
   outcome.token[number] = token;
   outcome.status[number] = status;
   if (outcome.state) outcome.state[number] = state;

@@ -30,8 +30,9 @@ class Ledger {
   // Bounds so close, as a share, could go on failing to decide, so exact sums take over.
   static constexpr double kTooClose = 64 * kSumError;
 
-  // A block holds its known score, and 128 weights that exceed its maximum's by a last bit at most.
-  // Only the scores on the given side count.
+  // A block weighs at least its known score, and at most 128 times its maximum. The polynomial is
+  // not monotone in its last bit, so the upper bound allows that bit for each weight. Only the
+  // scores on the given side count.
   void open(Row& row, Scale scale, Side side = {}) {
     constexpr float kSettledBits = 8;  // blocks so near the top hold most of the mass
     row_ = &row, scale_ = scale, side_ = side;

@@ -242,7 +242,8 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     if (!tokens) break;
     const float* weights = tokens->weigh(scale, work.weights);
     const Head head = {*tokens, weights, total_of(weights, tokens->size)};
-    // An estimate's error is a share of its mass, so the ledger is for the tail alone.
+    // An estimate's error grows with the mass estimated. The head's mass is known exactly, so the
+    // ledger is opened on the tail alone.
     if (!guessed_total || total.rough || total.bounds().gap > kLeftOut * dropped * *guessed_total) {
       work.ledger.open(row, scale, {score}), total.above = head.mass, total.rough.reset();
     }
@@ -268,7 +269,7 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     if (draw && !row.is_list() && dropped < kMostDropped && count * kWideHead > row.size()) {
       const auto token = draw_without_head(work, share, dropped * *guessed_total, *draw);
       if (token) return keep_only(row, *token), std::nullopt;
-      work.ledger.open(row, scale, {score});  // the band has used it
+      work.ledger.open(row, scale, {score});  // `draw_without_head` has overwritten the ledger
     }
     if (count > double(most)) break;
   }

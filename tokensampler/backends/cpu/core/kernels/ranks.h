@@ -14,7 +14,7 @@ inline Cut best_token(Row& row) {
     for (size_t i = 0; i < kBlock && !best; i += kLanes) {
       if (const unsigned bits = lane_bits(load(scores + i) == top)) {
         const size_t place = i + __builtin_ctz(bits);
-        // Zeros of either sign are equal, and the score is reported as it lies.
+        // -0 equals +0, so `top` may have the other sign. Report the row's own bits.
         const float score = scores[place];
         best = {score == top ? score : top, row.id(block * kBlock + place)};
       }

@@ -218,7 +218,8 @@ class Row {
     prepare_for_edits();
     if (is_list_ || !penalty.lowers()) return edit_each(*penalty.tokens, penalty);
     overlay_.defer(penalty);
-    // The one way in which such a penalty raises a score is by flushing a subnormal to zero.
+    // A deferred penalty must leave each block's maximum an upper bound. It raises a score only by
+    // flushing a negative subnormal to zero, so measure the blocks whose maximum is one.
     for (size_t block = 0; block < blocks(); block += kLanes) {
       const Floats tops = load(maxima() + block);
       if (const unsigned bits = lane_bits((tops < 0) & (tops > -kLeastNormal))) {
@@ -238,7 +239,8 @@ class Row {
   }
 
   void prepare_for_edits() {
-    if (!cut_.keeps_all()) gather(Cut{}), adopt_list();  // else a cut would judge the new scores
+    // The cut is applied as blocks are read, so it would judge the edited scores. Apply it now.
+    if (!cut_.keeps_all()) gather(Cut{}), adopt_list();
     gathered_.reset(), top_.reset();
   }
 
@@ -250,7 +252,8 @@ class Row {
   float settle(size_t block) {
     const float bound = maxima_[block];
     if (overlay_.defers_in(block)) measure(block);
-    expect(maxima_[block] <= bound);  // else it could lie above the top, and have no weight
+    // A score that another thread has raised could lie above the top, where no weight is defined.
+    expect(maxima_[block] <= bound);
     return maxima_[block];
   }
 
@@ -276,7 +279,8 @@ class Row {
   const float* revise(size_t block, const float* scores) {
     if (!overlay_.empty()) scores = overlay_.revise(block, scores, buffer_);
     if (!has_nan_ && cut_.keeps_all()) return scores;
-    // NaN fails the comparison too. Ties fail it in the blocks after the cut's own.
+    // One comparison masks NaN and all below the cut. Ties rank by id, so in the blocks after the
+    // cut's own they are cut too, and the floor is one step higher.
     const size_t last_tie = size_t(cut_.id);
     const float floor = block * kBlock > last_tie ? next_above(cut_.score) : cut_.score;
     for (size_t i = 0; i < kBlock; i += kLanes) {
