@@ -115,7 +115,7 @@ def test_a_format_by_name_or_by_the_parser_of_a_checkpoint():
     assert takes(Grammar.tools(SAY, wrapper, required=True), call)
     with pytest.raises(ValueError, match="format of tool calls is pythonic, which is none of"):
         Grammar.tools(SAY, TokenizerWrapper(tokenizer, tool_parser=pythonic.parse_tool_call))
-    with pytest.raises(ValueError, match="shows no format"):
+    with pytest.raises(ValueError, match=r"shows no format.*use a model.*format=.*hermes"):
         Grammar.tools(SAY, tokenizer)
 
 

@@ -71,5 +71,8 @@ def call_format(tokenizer: object, name: str | None) -> CallFormat:
     if name is not None:
         raise ValueError(f"format must be one of {names}, but is {name!r:.60}")
     if found is None:
-        raise ValueError(f"the chat template shows no format of tool calls: give one of {names}")
+        raise ValueError(
+            "the chat template shows no format of tool calls: use a model that has one, or give "
+            f"Grammar.tools one of these as format=: {names}"
+        )
     raise ValueError(f"the model's format of tool calls is {found}, which is none of {names}")
