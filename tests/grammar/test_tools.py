@@ -217,6 +217,7 @@ INTEGER = {"type": "integer"}
         ({"enum": [5, "x"]}, "5", 5, "6"),
         ({"enum": ["5", 6], "type": "string"}, "5", "5", "6"),
         ({"anyOf": [{**INTEGER, "minimum": 10}, TEXT]}, "5", "5", None),
+        ({"anyOf": [{"type": "number", "multipleOf": 0.01}, TEXT]}, "0.07", 0.07, None),
         ({**TEXT, "oneOf": [{"const": "a"}, {"const": "b"}]}, "b", "b", "c"),
         ({**TEXT, "pattern": "b+"}, "abc", "abc", "ac"),
         ({**TEXT, "pattern": r"^a|[/|^]\d$"}, "x|1", "x|1", "x|1a"),

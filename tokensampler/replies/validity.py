@@ -3,6 +3,7 @@
 import functools
 import urllib.parse
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tokensampler.extras import needs_extra
@@ -53,5 +54,11 @@ def _validator() -> "functools.partial[Validator]":
         if isinstance(value, str) and not regex.search(text, value, timeout=_PATTERN_SECONDS):
             yield jsonschema.ValidationError("it does not match the pattern")
 
-    kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": pattern})
+    def multiple_of(_: object, step: float, value: object, __: object) -> Iterator[Exception]:
+        """Divide the decimals as they are written: in floats, 0.07 is no multiple of 0.01."""
+        if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+            yield jsonschema.ValidationError("it is no multiple of the step")
+
+    keywords = {"pattern": pattern, "multipleOf": multiple_of}
+    kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, keywords)
     return functools.partial(kind, registry=referencing.Registry())
