@@ -1,5 +1,6 @@
 """Whether a value fits a JSON schema."""
 
+import contextlib
 import functools
 import urllib.parse
 from collections.abc import Iterator, Mapping
@@ -18,10 +19,16 @@ _PATTERN_SECONDS = 0.1
 
 def fits(value: object, schema: object, root: JsonObject | None = None) -> bool:
     """A `$ref` points into `root`, if one is given. Nothing fits a schema that is at fault."""
-    validator = _validator()
+    whole: Any = schema if root is None else root
+    draft = ""
+    if isinstance(whole, Mapping) and "$schema" in whole:
+        # Where it meets this key, jsonschema goes back to its own class, which lacks our keywords.
+        whole = dict(whole)
+        draft = str(whole.pop("$schema"))
+    validator = _validator(draft)
     try:
         return bool(
-            validator(schema if root is None else root).evolve(schema=schema).is_valid(value)
+            validator(whole).evolve(schema=whole if root is None else schema).is_valid(value)
         )
     except Exception:  # jsonschema raises whatever a bad schema happens to cause
         return False
@@ -41,8 +48,8 @@ def resolve(reference: str, root: JsonObject) -> object:
     return part
 
 
-@functools.cache
-def _validator() -> "functools.partial[Validator]":
+@functools.lru_cache(maxsize=8)
+def _validator(draft: str) -> "functools.partial[Validator]":
     """Imported late, since few replies need it. With an empty registry it fetches nothing."""
     with needs_extra("grammar"):
         import jsonschema
@@ -60,5 +67,8 @@ def _validator() -> "functools.partial[Validator]":
             yield jsonschema.ValidationError("it is no multiple of the step")
 
     keywords = {"pattern": pattern, "multipleOf": multiple_of}
-    kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, keywords)
+    stock = jsonschema.Draft202012Validator
+    with contextlib.suppress(ValueError):  # the draft's name is no URI
+        stock = jsonschema.validators.validator_for({"$schema": draft}, default=stock)
+    kind = jsonschema.validators.extend(stock, keywords)
     return functools.partial(kind, registry=referencing.Registry())
