@@ -313,6 +313,8 @@ def test_a_bad_tool_is_refused_with_its_name_and_the_place(family, tools, messag
         ([tool("f", {"properties": {"a": {"minItems": 2, "maxItems": 1}}})], "a: it allows no"),
         ([tool("f", {"properties": {"a": {"minLength": 1, "maxLength": 0}}})], "a: it allows no"),
         ([tool("f", {"properties": {"a": record(b=False)}})], "b: it allows no"),
+        ([tool("f", {"properties": {"a": {"type": []}}})], "a: it allows no"),
+        ([tool("f", {"properties": {"a": {"anyOf": []}}})], "a: it allows no"),
         ([tool("f g")], "tool 'f g': in this format, a name has only"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -70,6 +70,8 @@ class _Values:
             kinds = schema.get("type", "object" if notation == "xml" else _TYPES)
             kinds = [kinds] if isinstance(kinds, str) else kinds
             choices = [self._of_type(kind, schema, notation, place) for kind in kinds]
+        if not choices:
+            raise ValueError(f"at {place}: it allows no value")
         return self._lark.rule(" | ".join(choices))
 
     def _shared(self, key: str, schema: object, notation: Notation, place: str) -> str:
