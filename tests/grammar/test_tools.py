@@ -3,15 +3,27 @@
 import importlib
 import json
 import pickle
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from mlx_lm.tokenizer_utils import TokenizerWrapper, _infer_tool_parser
 
 import tokensampler as ts
 from tests.grammar.texts import allowed
-from tests.grammar.tools import CALLS, FAMILIES, QUOTE, TOOLS, Plain, record, tokenizer_for, tool
+from tests.grammar.tools import (
+    CALLS,
+    FAMILIES,
+    QUOTE,
+    TOOLS,
+    Plain,
+    Unit,
+    record,
+    tokenizer_for,
+    tool,
+)
 from tests.support.tiny_models import EOS, tiny_tokenizer
 from tokensampler.grammar import Grammar
 from tokensampler.replies.formats import FORMATS, format_name
@@ -265,6 +277,38 @@ def test_hundreds_of_optional_properties(family):
     assert takes(Grammar.tools([tool("f", schema)], tokenizer), tokenizer.encode(call))
 
 
+@pytest.mark.parametrize(
+    ("family", "call"),
+    [
+        (
+            "json_tools",
+            '<tool_call>{"name": "f", "arguments": {"v": {"%s": {"a": 1}}}}</tool_call>',
+        ),
+        ("qwen3_coder", xml(v='{"%s": {"a": 1}}')),
+        ("gemma4", "<|tool_call>call:f{v:{%s:{a:1}}}<tool_call|>"),
+    ],
+)
+def test_a_dict_whose_keys_are_listed(family, call):
+    class Keyed(pydantic.BaseModel):
+        v: dict[Unit, dict[Literal["a"], int]]
+
+    tokenizer = tokenizer_for(family)
+    grammar = Grammar.tools([tool("f", Keyed)], tokenizer)
+    for key in "°C", "F":
+        ids = tokenizer.encode(call % key)
+        assert takes(grammar, ids)
+        assert grammar.read(ids).calls[0].arguments == {"v": {key: {"a": 1}}}
+    assert not takes(grammar, tokenizer.encode(call % "K"))
+
+
+def test_listed_keys_cannot_multiply_a_schema_past_its_limit():
+    schema = TEXT
+    for _ in range(50):
+        schema = {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": schema}
+    with pytest.raises(ValueError, match="over the limit"):
+        Grammar.json_schema(schema, tokenizer_for("json_tools"))
+
+
 def within(schema):
     return [tool("clock"), tool("f", record(a=record(b=schema)))]
 
@@ -277,6 +321,7 @@ PLACE = "tool 'f': at #/properties/a/properties/b"
     ("tools", "message"),
     [
         (within({"type": "array", "uniqueItems": True}), f"{PLACE}: .*uniqueItems"),
+        (within({"propertyNames": {"enum": ["ab"], "maxLength": 1}}), f"{PLACE}: .*propertyNames"),
         (within({"type": "text"}), f"{PLACE}: Invalid type"),
         (within({**TEXT, "pattern": "("}), f"{PLACE}: regex parse error"),
         (within({**INTEGER, "minimum": 3, "maximum": 2}), f"{PLACE}: Unsatisfiable"),

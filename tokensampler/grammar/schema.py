@@ -92,25 +92,61 @@ def compact(schema: object) -> str:
     return text
 
 
-def prepared(schema: Any, max_digits: int | None) -> Any:
+def prepared(schema: JsonObject, max_digits: int | None) -> dict[str, Any]:
     """A copy without prose, in which llguidance allows no more than a reader accepts."""
+    copy: dict[str, Any] = _copied(schema, max_digits)
+    _list_keys(copy, copy, 0)
+    return copy
+
+
+def _copied(schema: Any, max_digits: int | None) -> Any:
     if isinstance(schema, list | tuple):
-        return [prepared(each, max_digits) for each in schema]
+        return [_copied(each, max_digits) for each in schema]
     if not isinstance(schema, Mapping):
         return _whole(schema)
     copy: dict[str, Any] = {}
     for key, value in schema.items():
         if key in _NAMED_SCHEMAS and isinstance(value, Mapping):
-            copy[key] = {name: prepared(each, max_digits) for name, each in value.items()}
+            copy[key] = {name: _copied(each, max_digits) for name, each in value.items()}
         elif key in ("const", "enum"):
             copy[key] = value
         elif not _is_prose(key, value):
-            copy[key] = prepared(value, max_digits)
+            copy[key] = _copied(value, max_digits)
     _check_optional(copy)
     _settle_format(copy)
     if max_digits is not None and copy.keys().isdisjoint(("const", "enum")):
         _bound_digits(copy, max_digits)
     return copy
+
+
+def _list_keys(schema: Any, root: JsonObject, added: int) -> int:
+    """llguidance lacks propertyNames, so the keys of a dict[Enum, ...] become optional properties.
+
+    Each key repeats the values' schema. `added` and the result count the characters of those.
+    """
+    for _, inner in _parts(schema):
+        added = _list_keys(inner, root, added)
+    keys = _keys(schema.get("propertyNames"), root)
+    if keys and schema.keys().isdisjoint(("properties", "patternProperties")):
+        values = schema.get("additionalProperties", True)
+        added += len(keys) * len(compact(values))
+        check_size("schema", added)
+        del schema["propertyNames"]
+        schema.update(properties=dict.fromkeys(keys, values), additionalProperties=False)
+        _check_optional(schema)
+    return added
+
+
+def _keys(names: object, root: JsonObject) -> list[str]:
+    """The texts that a schema lists, if it says no more than that."""
+    if isinstance(names, dict) and names.keys() == {"$ref"}:
+        with contextlib.suppress(ValueError):  # llguidance then refuses it
+            names = resolve(str(names["$ref"]), root)
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return []
+    used = names.keys() - {"type"}
+    keys = [names["const"]] if used == {"const"} else names["enum"] if used == {"enum"} else None
+    return keys if isinstance(keys, list) and all(isinstance(key, str) for key in keys) else []
 
 
 def check_max_digits(count: object) -> None:
@@ -187,7 +223,7 @@ def refusal(schema: JsonObject) -> str:
 
 def _parts(schema: JsonObject) -> Iterator[tuple[str, JsonObject]]:
     """The schemas just inside this one, each with its path. Definitions come first."""
-    for key in sorted(schema.keys() - {"const", "enum", "x-guidance"}):
+    for key in sorted(schema.keys() - {"const", "enum", "x-guidance"}, key=str):
         value = schema[key]
         if isinstance(value, list) or (key in _NAMED_SCHEMAS and isinstance(value, dict)):
             inside = enumerate(value) if isinstance(value, list) else value.items()
