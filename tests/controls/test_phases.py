@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import pickle
 import pkgutil
@@ -60,6 +61,17 @@ def test_gpt_oss_thinks_until_its_final_channel():
     assert after(thought + final, prompt, tokenizer).phase == "answer"
     assert after(final, prompt, tokenizer).place.part == "answer"
     assert after(thought + "<|channel|>commentary to=f", prompt, tokenizer).place.call
+
+
+@pytest.mark.parametrize("are_texts", [True, False])
+def test_gpt_oss_may_name_the_type_of_its_answer(are_texts):
+    tokenizer = with_tokens(special=[*HARMONY, "<|constrain|>"])
+    phases = Phases(dataclasses.replace(markers_of(tokenizer), are_texts=are_texts))
+    header = "<|end|><|start|>assistant<|channel|>final <|constrain|>JSON"
+    phases.append(encoded(tokenizer, f"<|channel|>analysis<|message|>hm{header}"))
+    assert phases.phase == "thinking"
+    phases.append(encoded(tokenizer, "<|message|>"))
+    assert phases.phase == "answer"
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,11 @@ class _Reader:
         self._start, self._end, self._call_start, self._call_end = (
             self._text(ids).lstrip(_SPACE) for ids in each
         )
+        # gpt-oss may name its answer's type before the end's last token: "final <|constrain|>json".
+        has_types = spelling is not None and spelling.tag("<|constrain|>") is not None
+        is_header = spelling is not None and markers.end[-1:] == (spelling.tag("<|message|>"),)
+        last = self._text(markers.end[-1:])
+        self._before_type = self._end.removesuffix(last) if has_types and is_header else ""
         self._turn_ends = spelling.special.difference(*each) if spelling else frozenset()
         # The tokens that can begin a marker after the opening, or that leave a character open.
         initials = (self._end[:1] + self._call_start[:1]).encode("latin-1", "ignore")
@@ -169,6 +174,9 @@ class _Reader:
             return self._read_opening(place, new, index)
         text = place.held + new
         end = self._end if place.part == "thinking" else ""
+        is_at_type = end and place.held and place.held == self._before_type
+        if is_at_type and not end.startswith(text[: len(end)]):
+            return place
         watched = [m for m in (end, self._call_end if place.call else self._call_start) if m]
         found = [(text.index(marker) + len(marker), marker) for marker in watched if marker in text]
         stop, marker = min(found, default=(len(text), None))
