@@ -205,3 +205,10 @@ def test_reading_settings_needs_no_extra():
     code = "import sys, tokensampler as ts; ts.Sampler.from_settings({}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pydantic", "transformers", "tokensampler.server"} & set(modules)
+
+
+def test_llama_cpp_s_dry_length_of_zero_passes_only_while_dry_is_off():
+    settings = {"dry_allowed_length": 0, "dry_sequence_breakers": []}
+    assert ts.Sampler.from_settings(settings).stages == ts.Sampler.from_settings({}).stages
+    with pytest.raises(ValueError, match=r"^dry_allowed_length must be"):
+        ts.Sampler.from_settings({**settings, "dry_multiplier": 1})

@@ -169,6 +169,7 @@ _LLAMA_CPP_SPANS = (
     Span("seed penalty_window dry_penalty_last_n thinking_budget", -1, -1),
     Span("top_n_sigma adaptive_target", -_HUGE, -_TINY),
     Span("min_tokens_to_keep dry_base", 0, 0),
+    Span("dry_allowed_length", 0, 0, 0),
 )
 LLAMA_CPP = Dialect(
     "llama.cpp",
@@ -214,7 +215,7 @@ SERVER = Dialect(
     spans=(
         *_LLAMA_CPP_SPANS,
         Span(f"top_p top_h repetition_penalty {_CONTEXT_SIZES}", 0, 0),
-        Span("xtc_threshold dry_allowed_length", 0, 0, 0),
+        Span("xtc_threshold", 0, 0, 0),
     ),
     defaults={"temperature": 0},
     fields=_MLX_LM_FIELDS,
