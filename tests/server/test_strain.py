@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import importlib
 import json
+import logging
 import signal
 import socket
 import subprocess
+import sys
+import threading
 import time
 import tracemalloc
 
@@ -180,6 +184,58 @@ def test_a_turn_passes_on_when_its_task_is_stopped():
     for task in tasks:
         task.stop()
     assert have_ended(60)
+
+
+def stopped_inside(call, inside, may_leave):
+    """Stop a side task while `call` blocks. The task has no end of its own."""
+
+    def work():
+        call()
+        while True:
+            time.sleep(0.01)
+
+    outcomes = []
+    task = SideTask(work, outcomes.append)
+    assert inside.wait(60)
+    task.stop()
+    may_leave.set()
+    assert have_ended(60)
+    assert outcomes == []
+
+
+def test_a_task_that_is_stopped_as_it_logs_leaves_the_log_open():
+    inside, may_leave, lock = threading.Event(), threading.Event(), threading.Lock()
+
+    class Handler(logging.Handler):
+        def acquire(self):  # as if the thread lost the GIL just as it got the lock
+            lock.acquire()
+            inside.set()
+            may_leave.wait()
+
+        def release(self):
+            lock.release()
+
+        def handle(self, record):
+            self.acquire()
+            self.release()
+
+    logger = logging.Logger("own")
+    logger.addHandler(handler := Handler())
+    try:
+        stopped_inside(functools.partial(logger.warning, "x"), inside, may_leave)
+        assert not lock.locked()
+    finally:
+        handler.acquire = handler.release = lambda: None  # logging calls them at exit
+
+
+def test_a_task_that_is_stopped_as_it_imports_leaves_a_whole_module(tmp_path, monkeypatch):
+    events = threading.Event(), threading.Event()
+    monkeypatch.setitem(sys.modules, "slow_events", events)
+    code = "import slow_events\nslow_events[0].set()\nslow_events[1].wait()\nWHOLE = True\n"
+    (tmp_path / "slow_module.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    stopped_inside(functools.partial(importlib.import_module, "slow_module"), *events)
+    assert sys.modules.pop("slow_module").WHOLE
 
 
 def test_a_worker_is_ended_at_its_limit_of_time():

@@ -2,13 +2,18 @@
 
 import contextlib
 import ctypes
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 POLL = 0.02  # seconds that a side task may block for, since only running Python can be stopped
 _NAME = "side task"
+# These take a lock in one call and free it in another, so an exception between the two would hang
+# every later import or log record. An import that is cut short also leaves half a package.
+_NOT_STOPPED_IN = ("importlib", "_frozen_importlib", "logging")
 _T = TypeVar("_T")
 
 
@@ -27,10 +32,15 @@ class SideTask(Generic[_T]):
 
     def stop(self) -> None:
         with self._lock:
-            if self._working is not None:
+            self._may_work = False
+            if self._working is None:
+                return
+            if _may_be_stopped(self._working):
                 raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
                 raise_in(ctypes.c_ulong(self._working), ctypes.py_object(_Stopped))
-            self._may_work, self._working = False, None
+                self._working = None
+            else:
+                threading.Timer(POLL, self.stop).start()
 
     def _run(self, work: Callable[[], _T], done: Callable[["_T | Exception"], object]) -> None:
         with contextlib.suppress(_Stopped):
@@ -46,6 +56,12 @@ class SideTask(Generic[_T]):
                 self._working = None
             if self._may_work:
                 done(outcome)
+
+
+def _may_be_stopped(thread: int) -> bool:
+    stack = traceback.walk_stack(sys._current_frames()[thread])
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
+    return not any(module.startswith(_NOT_STOPPED_IN) for module in modules)
 
 
 class Turns:
