@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,8 +20,12 @@ from tests.mlx_lm.processes import LOOPBACK, python
 from tests.server.clients import COMPLETIONS, ENDLESS, error_of, response_on, wait_until, watched
 from tests.server.recording import HELLO, TEXT, picture
 from tests.server.watched_server import HELD
+from tests.support.tiny_models import tiny_mlx_lm
+from tokensampler.grammar import vocabulary
 from tokensampler.server.errors import ApiError
 from tokensampler.server.model import models
+from tokensampler.server.model.constraints import constraint_for
+from tokensampler.server.schema.bodies import Body
 from tokensampler.server.schema.parsing import parse_json
 from tokensampler.server.side import SideTask, Turns, have_ended
 from tokensampler.server.worker import in_process
@@ -236,6 +241,21 @@ def test_a_task_that_is_stopped_as_it_imports_leaves_a_whole_module(tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     stopped_inside(functools.partial(importlib.import_module, "slow_module"), *events)
     assert sys.modules.pop("slow_module").WHOLE
+
+
+def test_requests_that_come_together_build_the_grammars_tables_once(monkeypatch):
+    tokenizer, built, shared = tiny_mlx_lm()[1], [], vocabulary.shared_vocabulary
+
+    def slowly(*arguments):
+        built.append(arguments)
+        time.sleep(0.1)
+        return shared(*arguments)
+
+    monkeypatch.setattr(vocabulary, "shared_vocabulary", slowly)
+    bodies = [Body.read({"guided_choice": [text]}) for text in "abcd"]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda body: constraint_for(body, tokenizer), bodies))
+    assert len(built) == 1
 
 
 def test_a_worker_is_ended_at_its_limit_of_time():

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import reprlib
+import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _ANY_OBJECT: Json = {"type": "object"}
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "lark": "lark"}
 _REFUSALS = ModuleNotFoundError, TypeError, ValueError
+_tables = threading.Lock()
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +101,10 @@ def _grammar(
 def _cached(tokenizer: TokenizerWrapper, kind: str, arguments: str) -> "Grammar":
     """An agent sends the same tools with each of its requests."""
     from tokensampler.grammar import Grammar  # an extra, which other requests do without
+    from tokensampler.grammar.vocabulary import vocabulary_of
 
+    with _tables:  # they are large, and requests that come together would each build their own
+        vocabulary_of(tokenizer, None)
     source, options = json.loads(arguments)
     grammar: Grammar = getattr(Grammar, kind)(source, tokenizer, **options)
     return grammar

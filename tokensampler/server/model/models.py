@@ -13,6 +13,7 @@ import huggingface_hub
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, hf_repo_to_path, load_config
 
+from tokensampler.controls.spelling import spelling_of
 from tokensampler.extras import model_source
 from tokensampler.server.errors import ApiError
 from tokensampler.server.model import stock
@@ -174,6 +175,7 @@ class Loaded:
         # The first call turns off any padding or truncation that the tokenizer was saved with,
         # which it cannot do while another thread uses it.
         self.tokenizer.encode("")
+        spelling_of(self.tokenizer)  # now, or each of the first requests would work it out
         self.defaults = flag_defaults(flags, _saved_fields(key.model) if self.uses_config else {})
 
     @property
