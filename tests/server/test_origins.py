@@ -7,7 +7,10 @@ import pytest
 from tests.mlx_lm.processes import LOOPBACK
 from tests.server.clients import CHATS, COMPLETIONS, error_of
 from tests.server.recording import HELLO, picture
+from tokensampler.server.errors import ApiError
+from tokensampler.server.http.intake import make_job
 from tokensampler.server.http.middleware import is_guest
+from tokensampler.server.schema.bodies import CompletionBody
 
 PAGE = {"Origin": "https://c.test", "Content-Type": "text/plain"}
 POWERS = [
@@ -63,3 +66,9 @@ def test_who_is_a_guest():
     far = ["null", "", "http://localhost.c.test", "http://127.0.0.1.c.test", "http://[", "file://"]
     assert guests(near + far) == far
     assert guests(far, api_key="key") == guests(far, allowed=["*"]) == []
+
+
+def test_a_page_cannot_put_the_draft_model_in_the_model_s_place():
+    flags = argparse.Namespace(model="a/large", draft_model="a/small", only_model=False)
+    with pytest.raises(ApiError, match=r"model: .*--allowed-origins"):
+        make_job(flags, None, CompletionBody, b'{"prompt": "x", "model": "a/small"}', True, 0)

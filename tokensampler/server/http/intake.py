@@ -66,8 +66,11 @@ def _read(kind: type[ChatBody | CompletionBody], data: bytes) -> ChatBody | Comp
 
 def _check_guest(body: ChatBody | CompletionBody, flags: argparse.Namespace) -> None:
     """It looks at no file that the request names, so a refusal tells nothing about those."""
-    named = {"model": body.model, "draft_model": body.draft_model}
-    refused = [field for field, name in named.items() if not models.is_offered(name, flags)]
+    refused = [
+        field
+        for field in ("model", "draft_model")
+        if not models.is_offered(getattr(body, field), getattr(flags, field), flags)
+    ]
     if body.adapters:
         refused.append("adapters")
     if isinstance(body, ChatBody):

@@ -112,9 +112,9 @@ def listed_names(flags: argparse.Namespace) -> list[str]:
     return names
 
 
-def is_offered(name: str | None, flags: argparse.Namespace) -> bool:
-    """Whether a model or a draft model is one of the flags', or is listed."""
-    return name in (None, DEFAULT, flags.model, flags.draft_model) or name in listed_names(flags)
+def is_offered(name: str | None, own: str | None, flags: argparse.Namespace) -> bool:
+    """Whether a model or a draft model is the flags' own for that place, or is listed."""
+    return name in (None, DEFAULT, own) or name in listed_names(flags)
 
 
 def locate(key: ModelKey) -> bool:
