@@ -117,6 +117,15 @@ def test_a_model_that_does_not_exist_is_refused_while_a_stream_goes_on(client, t
         assert client.refusal({"adapters": str(tmp_path)}).param == "adapters"
 
 
+def test_a_model_of_an_unknown_type_is_refused_while_a_stream_goes_on(client, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    (tmp_path / "model.safetensors").touch()
+    with client.begin({**ENDLESS, "stream": True}) as running:
+        running.recv(1)
+        for field in "model", "draft_model":
+            assert "unheard_of" in client.refusal({field: str(tmp_path)}, 404).message
+
+
 def test_a_download_stops_with_its_request(silent, monkeypatch, tmp_path):
     listener, url = silent
     variables = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}

@@ -123,8 +123,9 @@ def locate(key: ModelKey) -> bool:
         for name in "adapter_config.json", "adapters.safetensors":
             Path(key.adapter, name).stat()
     if key.draft is not None:
-        load_config(_folder(key.draft))
-    return stock.takes_images(load_config(_folder(key.model)))
+        stock.check_model_type(load_config(_folder(key.draft)))
+    stock.check_model_type(config := load_config(_folder(key.model)))
+    return stock.takes_images(config)
 
 
 def _folder(model: str) -> Path:

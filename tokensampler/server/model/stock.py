@@ -4,15 +4,15 @@ One thing here is private to mlx-lm: `ResponseGenerator._tokenize`, which applie
 """
 
 import argparse
+import importlib.util
 import inspect
 import operator
 import types
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
-from mlx_lm import server
+from mlx_lm import server, utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.utils import MODEL_REMAPPING
 
 SUPPORTED = "0.32.2"
 
@@ -66,12 +66,22 @@ def moved_names() -> list[str]:
     return moved
 
 
+def check_model_type(config: dict[str, Any]) -> None:
+    """The provider finds this out only after it has unloaded its model."""
+    kind = config.get("model_type")
+    names = [utils.MODEL_REMAPPING.get(kind, kind)]
+    names += [name for (of, _), name in utils.MODEL_ARCHITECTURE_REMAPPING.items() if of == kind]
+    modules = (importlib.util.find_spec(f"mlx_lm.models.{name}") for name in names)
+    if config.get("model_file") is None and not any(modules):
+        raise ValueError(f"mlx-lm does not support the model type {kind!r}")
+
+
 def takes_images(config: dict[str, Any]) -> bool:
     """Whether the provider will find a processor for the model that has this config."""
     from mlx_lm.processors import PROCESSORS  # not at the top, where moved_names could not speak
 
     kind = config.get("model_type")
-    name = config.get("processor_type", MODEL_REMAPPING.get(kind, kind))
+    name = config.get("processor_type", utils.MODEL_REMAPPING.get(kind, kind))
     return bool(config.get("vision_config")) and name in PROCESSORS
 
 
