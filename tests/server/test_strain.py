@@ -14,6 +14,7 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
 
 from tests.mlx_lm.processes import LOOPBACK, python
@@ -126,11 +127,19 @@ def test_a_model_of_an_unknown_type_is_refused_while_a_stream_goes_on(client, tm
             assert "unheard_of" in client.refusal({field: str(tmp_path)}, 404).message
 
 
+def test_an_offline_server_starts_no_download(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(models, "in_process", lambda work: pytest.fail("a process was started"))
+    with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
+        models.locate(models.ModelKey("gpt-4o", None, None))
+
+
 def test_a_download_stops_with_its_request(silent, monkeypatch, tmp_path):
     listener, url = silent
     variables = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
     for name, value in (variables | {"no_proxy": LOOPBACK}).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     outcomes, key = [], models.ModelKey("nobody/nothing", None, None)
     task = SideTask(functools.partial(models.locate, key), outcomes.append)
     connection, _ = listener.accept()

@@ -136,6 +136,8 @@ def _folder(model: str) -> Path:
         with contextlib.suppress(OSError):
             if any((cached := Path(hf_repo_to_path(model))).glob(_WEIGHTS)):
                 return cached
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            raise FileNotFoundError("it is not in the cache, and HF_HUB_OFFLINE is set")
         download = functools.partial(
             huggingface_hub.snapshot_download, model, allow_patterns=DEFAULT_ALLOW_PATTERNS
         )
