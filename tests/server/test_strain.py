@@ -101,6 +101,16 @@ def test_the_choices_of_one_request_leave_room_for_another(client, fields):
         assert is_served(client)
 
 
+def test_a_stream_gets_many_tokens_for_each_part_of_a_long_prompt(client):
+    with client.begin({**ENDLESS, "stream": True}) as running:
+        running.recv(1)
+        before = len(client.calls())
+        client.complete("long " * 900, max_tokens=1)
+        lengths = [length for _, length in client.calls()[before:]]
+    first, second = (at for at, length in enumerate(lengths) if length == 2048)
+    assert lengths[first + 1 : second] == [1] * 17
+
+
 def test_choices_that_wait_for_room_get_the_same_texts(client):
     fields = {"seed": 5, "temperature": 1, "max_tokens": 4, "n": 30}
     together = client.complete([TEXT, "other"], **fields).choices

@@ -16,6 +16,8 @@ from tokensampler.server.model.choice import ChoiceLane
 from tokensampler.server.model.models import Loaded
 from tokensampler.server.model.task import Task
 
+_STEPS_BETWEEN = 16  # of writing, between two parts of a long prompt, each of which costs far more
+
 
 @dataclass(slots=True)
 class _Member:
@@ -43,6 +45,7 @@ class Batched:
         self._rows: dict[int, _Member] = {}
         self._unstarted: dict[Task, collections.deque[_Unstarted]] = {}
         self._reading: set[int] = set()  # the rows whose prompts are yet to be read
+        self._pause = 0  # how many more steps read no prompt
         self._bridge = Bridge()
         self._generator = BatchGenerator(
             model.provider.model,
@@ -65,9 +68,18 @@ class Batched:
         self._fill()
         if not self._rows:
             return
+        places = self._generator.completion_batch_size
+        if self._pause and len(self._rows) > len(self._reading):
+            self._pause -= 1
+            self._generator.completion_batch_size = 0  # mlx-lm reads no prompt for a full batch
         read, generated = self._generator.next()
+        self._generator.completion_batch_size = places
         for response in read:
             self._follow_prompt(response)
+        if read:  # a prompt that is nearly read is not kept waiting
+            unread = [each for each in read if not each.end_of_prompt]
+            is_long = unread and not any(each.end_of_segment for each in unread)
+            self._pause = _STEPS_BETWEEN if is_long else 0
         finished = [response.uid for response in generated if self._write(response)]
         if finished:
             for layers, ids in self._generator.extract_cache(finished).values():
@@ -127,6 +139,7 @@ class Batched:
         )
         self._rows[uid] = row
         self._reading.add(uid)
+        self._pause = 0
 
     def _branch(self, task: Task, index: int, layers: Layers | None) -> None:
         """The prompt's other choices come before the next prompt, so that few layers are held."""
