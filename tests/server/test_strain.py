@@ -286,6 +286,20 @@ def test_requests_that_come_together_build_the_grammars_tables_once(monkeypatch)
     assert len(built) == 1
 
 
+def test_a_panic_of_native_code_fails_its_task():
+    class Panic(BaseException):
+        pass
+
+    def work():
+        raise Panic("out of range")
+
+    outcomes = []
+    task = SideTask(work, outcomes.append)
+    assert have_ended(60)
+    task.stop()
+    assert [repr(each) for each in outcomes] == ["RuntimeError('Panic: out of range')"]
+
+
 def test_a_worker_is_ended_at_its_limit_of_time():
     with pytest.raises(ValueError, match="more than 1 seconds"):
         in_process(functools.partial(time.sleep, 3600), seconds=1)

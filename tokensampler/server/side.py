@@ -52,6 +52,10 @@ class SideTask(Generic[_T]):
                 outcome: _T | Exception = work()
             except Exception as error:
                 outcome = error
+            except _Stopped:
+                return
+            except BaseException as error:  # as a panic in a tokenizer or in llguidance is
+                outcome = RuntimeError(f"{type(error).__name__}: {error}")
             with self._lock:
                 self._working = None
             if self._may_work:
