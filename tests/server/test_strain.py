@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
@@ -24,12 +25,12 @@ from tests.server.watched_server import HELD
 from tests.support.tiny_models import tiny_mlx_lm
 from tokensampler.grammar import vocabulary
 from tokensampler.server.errors import ApiError
-from tokensampler.server.model import models
+from tokensampler.server.model import models, templates
 from tokensampler.server.model.constraints import constraint_for
-from tokensampler.server.schema.bodies import Body
+from tokensampler.server.schema.bodies import Body, ChatBody
 from tokensampler.server.schema.parsing import parse_json
 from tokensampler.server.side import SideTask, Turns, have_ended
-from tokensampler.server.worker import in_process
+from tokensampler.server.worker import LimitError, in_process
 
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
 
@@ -178,6 +179,23 @@ def test_a_template_that_never_ends_fails_alone(client):
 def test_a_template_that_writes_without_end_fails_alone(client):
     error = client.refusal(with_template(LOOPS.replace("BODY", "{{ text ~ b }}"), text="x" * 9999))
     assert "bytes of memory" in error.message
+
+
+@pytest.mark.parametrize("role", ["user", "developer"])
+def test_a_template_that_has_passed_its_limit_is_not_run_again(lm, monkeypatch, role):
+    runs = []
+
+    def endless(work, **limits):
+        runs.append(work)
+        raise LimitError("too long")
+
+    monkeypatch.setattr(templates, "in_process", endless)
+    flags = types.SimpleNamespace(chat_template_args={})
+    provider = types.SimpleNamespace(tokenizer=lm[1], processor=None, cli_args=flags)
+    fields = {"messages": [{"role": role, "content": "x"}], "reasoning_effort": "low"}
+    with pytest.raises(LimitError):
+        templates.chat_prompt(ChatBody.read(with_template(LOOPS) | fields), provider)
+    assert len(runs) == 1
 
 
 def test_a_request_s_template_gets_its_variables_and_reports_its_errors(client):

@@ -23,10 +23,14 @@ _OUT_OF_MEMORY = 3  # an exit status
 _T = TypeVar("_T")
 
 
+class LimitError(ValueError):
+    """The work has passed its limit of time or of memory."""
+
+
 def in_process(work: Callable[[], _T], *, seconds: int = 0, most_bytes: int = 0) -> _T:
     """The result of `work`, which must pickle. If the side task is stopped, the process is killed.
 
-    A limit of 0 is none. Past a limit, or for an error that does not pickle, it raises ValueError.
+    A limit of 0 is none. An error that does not pickle is raised as a ValueError.
     """
     command, pipe = [sys.executable, "-c", _PROGRAM, *sys.path], subprocess.PIPE
     # With close_fds, subprocess would fork. Python's own descriptors are not inherited anyway.
@@ -39,9 +43,9 @@ def in_process(work: Callable[[], _T], *, seconds: int = 0, most_bytes: int = 0)
             outcome: _T | Exception = pickle.load(process.stdout)  # each read yields the GIL
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             if process.wait() == -signal.SIGALRM:
-                raise ValueError(f"it takes more than {seconds} seconds") from None
+                raise LimitError(f"it takes more than {seconds} seconds") from None
             if process.returncode == _OUT_OF_MEMORY:
-                raise ValueError(f"it takes more than {most_bytes:,} bytes of memory") from None
+                raise LimitError(f"it takes more than {most_bytes:,} bytes of memory") from None
             raise RuntimeError(f"a worker ended with the status {process.returncode}") from None
         finally:
             process.kill()

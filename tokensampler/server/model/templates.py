@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -12,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tokensampler.server.model import ranks, stock
 from tokensampler.server.schema.bodies import MOST_PROMPT, ChatBody, Json
 from tokensampler.server.side import Turns
-from tokensampler.server.worker import in_process
+from tokensampler.server.worker import LimitError, in_process
 
 SECONDS, MOST_BYTES = 10, 1 << 25  # for a request's own template, besides its messages' bytes
 # transformers keeps these in the tokenizer during a call, where other threads would meet them.
@@ -36,7 +37,7 @@ def _render(**arguments: Any) -> Any:
             work, seconds=0 if ranks.rank() else SECONDS, most_bytes=most_bytes
         )
     if sum(map(len, texts)) > 2 * MOST_PROMPT:
-        raise ValueError(f"it writes more than {2 * MOST_PROMPT:,} characters")
+        raise LimitError(f"it writes more than {2 * MOST_PROMPT:,} characters")
     return texts, spans
 
 
@@ -70,7 +71,7 @@ def _rendered(
 
     def knows_developers() -> bool:
         user = {"role": "user", "content": "?"}
-        with contextlib.suppress(Exception):
+        with _may_be_refused():
             one, other = (render([{"role": "developer", "content": t}, user], {}) for t in "12")
             return one.ids != other.ids
         return False
@@ -80,9 +81,20 @@ def _rendered(
         chats.insert(0, _with_one_system_message(body.messages))
     *first, last = [(messages, wish) for messages in chats for wish in [*wishes, switch]]
     for attempt in first:
-        with contextlib.suppress(Exception):
+        with _may_be_refused():
             return render(*attempt)
     return render(*last)
+
+
+@contextlib.contextmanager
+def _may_be_refused() -> Iterator[None]:
+    """A template that has passed a limit gets no other try, or its limits would multiply."""
+    try:
+        yield
+    except LimitError:
+        raise
+    except Exception:
+        pass
 
 
 def _with_one_system_message(messages: list[Json]) -> list[Json]:
