@@ -59,13 +59,17 @@ class Generation:
         self._seed = [] if seed is None else [seed]
         self._track = Track(prompt, engines[0].chain, grammar)
         self._reads_ids = bool(self._track.controls) or engines[0].decides_on_host
-        self._has_memory = any(engine.chain.memory for engine in engines)
+        self._has_memory = bool(engines[0].chain.memory or engines[-1].chain.memory)
         self._start_chains(engines)
 
     def _start_chains(self, engines: Sequence[Engine]) -> None:
         """There is the answer's, and the thought's if that has a sampler of its own."""
         self._shared = engines
-        self._engines = [engine.for_request(self._track.is_bound) for engine in engines]
+        self._engines: list[Engine] = []
+        self._has_own_hooks = False
+        for shared in engines:
+            self._engines.append(own := shared.for_request(self._track.is_bound))
+            self._has_own_hooks |= own.chain is not shared.chain
         self._engine = self._engines[0]  # the one that draws the step in progress
 
     @property
@@ -259,7 +263,8 @@ class Generation:
         if stream is not None:
             other._stream = one_key("stream", stream)
         other._track = self._track.copy()
-        other._start_chains(self._shared)
+        if self._has_own_hooks:
+            other._start_chains(self._shared)
         return other
 
     __copy__ = fork
@@ -283,8 +288,7 @@ class Generation:
         self._track.states = [list(saved.get(name, [None])) for name in _STATES]
 
     def _refuse_to_copy_hooks(self, verb: str) -> None:
-        pairs = zip(self._engines, self._shared, strict=True)
-        if self.position and any(own.chain is not shared.chain for own, shared in pairs):
+        if self.position and self._has_own_hooks:
             raise ValueError(
                 f"a hook of {self._sampler!r} keeps state of its own, so this generation cannot "
                 f"be {verb} after its first token"
@@ -325,7 +329,7 @@ class Generation:
     def _request(self, scores: Array, framework: Framework, mask: Array, row: int) -> Request:
         """The request for the next position, which `self._engine` is then to draw."""
         track = self._track
-        if self._reads_ids or track.verdict:
+        if track.text.pending and (self._reads_ids or track.verdict):
             track.text.read_behind(framework, scores)
             track.settle()
         if not self._seed:
@@ -347,7 +351,9 @@ class Generation:
     def _keep(self, token: Array, states: Array, row: int = 0) -> None:
         """Append the token that a back end drew, and keep this row's memory after it."""
         track = self._track
-        if type(token) is not int:
+        if type(token) is np.int64:
+            token = int(token)  # several times as fast as its item()
+        elif type(token) is not int:
             if not isinstance(token, _ON_HOST) and not track.is_bound:
                 track.append_lazy(LazyIds(token), 0)
                 return

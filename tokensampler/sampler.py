@@ -11,7 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core, scoring
-from tokensampler.arrays import Array, adopted, checked_framework, part_of, tokens_like
+from tokensampler.arrays import (
+    NUMPY,
+    Array,
+    Framework,
+    adopted,
+    checked_framework,
+    find_framework,
+    framework_of,
+    part_of,
+    tokens_like,
+)
 from tokensampler.backends.request import Request, key_part, one_key, warn_if_positions_share
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine import controlled
@@ -224,13 +234,17 @@ class Sampler:
         """
         if last:
             scores = _last_position(scores)
+        framework: Framework | None = NUMPY
         if type(scores) is not np.ndarray:
             if is_compiling():
                 from tokensampler import torch_ops
 
                 return torch_ops.call(self, self._handle, scores, tokens, mask)
+            framework = find_framework(scores)
+        if framework is None:
             scores = adopted(scores)
-        request = Request(scores, checked_framework(scores), self._seed, None, 0, tokens, mask)
+            framework = framework_of(scores)
+        request = Request(scores, framework, self._seed, None, 0, tokens, mask)
         if self._chain.memory:
             return tokens_like(self._call_with_memory(request).token, scores)
         count = request.generated = self._position.take()
@@ -241,7 +255,7 @@ class Sampler:
         except BaseException:
             self._position.give_back(count)
             raise
-        return token if type(scores) is np.ndarray else request.framework.tokens(token, scores)
+        return token if type(scores) is np.ndarray else framework.tokens(token, scores)
 
     def reset(self) -> None:
         """Start over: the next call is position 0, and memory and prompts seen are forgotten."""
@@ -623,4 +637,4 @@ def _last_position(scores: Array) -> Array:
             "last=True takes the last position of scores [batch, positions, V], "
             f"but their shape is {tuple(scores.shape)}"
         )
-    return part_of(scores, np.s_[..., -1, :])
+    return part_of(scores, (..., -1, slice(None)))

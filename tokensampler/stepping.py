@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tokensampler.arrays import Array, Framework, adopted, checked_framework, snapshot
+from tokensampler.arrays import Array, Framework, adopted, checked_framework, snapshot, tokens_like
 from tokensampler.backends.request import Request
 from tokensampler.backends.text import LazyIds
 from tokensampler.engine import invalid
@@ -62,7 +62,11 @@ def step(
         _check(generations, scores)
         return generations[0].step(scores)
     taken = _BatchStep(generations, scores, mask, None, all_or_nothing=True)
-    return taken.rows.joined("token")
+    return (
+        taken.rows.joined("token")
+        if taken.rows.lazy
+        else tokens_like(taken.rows.host.token, scores)
+    )
 
 
 class _BatchStep:
@@ -107,40 +111,49 @@ class _BatchStep:
         return requests
 
     def _keep(self, all_or_nothing: bool) -> None:
-        rows, errors, lazy = self.rows, self._errors, set()
-        watches = [engine.watch for engine in self._engines]
+        rows, errors = self.rows, self._errors
+        on_host: Sequence[int] = range(len(self._engines))
+        if rows.lazy:
+            lazy = self._keep_lazy()
+            on_host = [row for row in on_host if row not in lazy]
+        has_faults = bool(on_host) and self._keep_from_host(on_host)
+        if all_or_nothing and (errors or self._verdicts) and self._settle():
+            raise invalid.as_one(errors)
+        if has_faults:
+            invalid.warn_of(rows.host.status, [engine.watch for engine in self._engines])
         for own, outcome in rows.lazy:
+            invalid.warn_later(outcome, [self._engines[row].watch for row in own])
+
+    def _keep_lazy(self) -> set[int]:
+        """Append the tokens that GPUs drew, and give their rows."""
+        lazy = set()
+        for own, outcome in self.rows.lazy:
             lazy.update(own)
             tokens, statuses = LazyIds(outcome.token), None
             for place, row in enumerate(own):
-                track, watch = self._generations[row]._track, watches[row]
+                track, watch = self._generations[row]._track, self._engines[row].watch
                 track.append_lazy(tokens, place)
                 if watch.fatal:
                     statuses = statuses or invalid.to_be_read(outcome)
-                    track.verdict = invalid.Verdict(statuses, place, row, watch, errors)
+                    track.verdict = invalid.Verdict(statuses, place, row, watch, self._errors)
                     self._verdicts.append((track, track.verdict))
-        if has_host_rows := len(lazy) < len(watches):
-            self._keep_from_host([row for row in range(len(watches)) if row not in lazy])
-        if all_or_nothing and self._settle():
-            raise invalid.as_one(errors)
-        if has_host_rows and any(rows.host.status.tolist()):
-            invalid.warn_of(rows.host.status, watches)
-        for own, outcome in rows.lazy:
-            invalid.warn_later(outcome, [watches[row] for row in own])
+        return lazy
 
-    def _keep_from_host(self, rows: list[int]) -> None:
-        host, errors = self.rows.host, self._errors
-        tokens, statuses = host.token.tolist(), host.status.tolist()
+    def _keep_from_host(self, rows: Sequence[int]) -> bool:
+        """Append the tokens of those rows that have not failed, and tell if any had bad scores."""
+        host, errors, generations = self.rows.host, self._errors, self._generations
+        tokens, statuses, states = host.token.tolist(), host.status.tolist(), host.state
         for row in rows:
             if statuses[row] and (error := self._engines[row].watch.error_in(row, statuses[row])):
                 errors[row] = error
             if row not in errors:
                 try:
-                    self._generations[row]._keep(tokens[row], host.state, row)
+                    generations[row]._keep(tokens[row], states, row)
                 except Exception as refusal:
                     errors[row] = refusal
         if errors:
             host.token[list(errors)] = 0
+        return any(statuses)
 
     def _settle(self) -> dict[int, Exception]:
         for track, verdict in self._verdicts:

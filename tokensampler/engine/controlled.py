@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokensampler.arrays import checked_framework
 from tokensampler.backends.request import Request, bitmask, history, key_part, table
 from tokensampler.backends.text import Text
 from tokensampler.engine.chain import needs_tokens
@@ -67,6 +68,7 @@ def merged(outcomes: Sequence[tuple[Share, Outcome]]) -> Outcome:
 
 def of_call(engines: Sequence[Engine], request: Request) -> list[Share]:
     """The shares of one call on [V] or [rows, V]. Its controls go through all of `tokens`."""
+    checked_framework(request.scores)
     chain, shape = engines[0].chain, tuple(request.scores.shape)
     if request.tokens is None:
         raise needs_tokens(chain.controls[0])

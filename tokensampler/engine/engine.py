@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokensampler import _core
-from tokensampler.arrays import Array, checked_framework, find_framework
+from tokensampler.arrays import NUMPY, Array, checked_framework, find_framework
 from tokensampler.backends import HOSTS, cpu
 from tokensampler.backends.base import Replay
 from tokensampler.backends.request import Request
@@ -19,6 +19,7 @@ from tokensampler.plan import Op, Outcome, Plan, Want
 
 PLAIN = Chain([], None)
 _TOKEN_ONLY = Want()
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Engine:
@@ -39,6 +40,7 @@ class Engine:
         self.decides_on_host = any(step.op == Op.THINKING_BUDGET for step in steps)
         self.reads_history = bool(chain.reads_history or chain.hooks)
         self._see = watch.see
+        self._keeps_numpy = stays_on_cpu(backend, NUMPY)
         self._replays: dict[type, Replay] = {}  # by the type of the scores; empty without a GPU
 
     def run(self, request: Request, want: Want | None = None) -> Outcome:
@@ -64,27 +66,29 @@ class Engine:
         on_fault: Callable[[NDArray[np.uint8]], None] | None,
     ) -> Outcome | None:
         """The native core reads the usual forms of a request, and gives None for any other."""
-        framework = request.framework
-        if (
-            not self.native
-            or request.forced is not None
-            or not stays_on_cpu(self.backend, framework)
-        ):
+        if self.native is None or request.forced is not None:
             return None
-        if request.host is None:
-            request.host = framework.read(request.scores)
+        framework, scores = request.framework, request.host
+        if scores is None and self._keeps_numpy and framework is NUMPY:
+            scores = request.scores if request.scores.dtype is _FLOAT32 else None
+        if scores is None:
+            if not stays_on_cpu(self.backend, framework):
+                return None
+            scores = request.host = framework.read(request.scores)
         seed = request.seed
         tokens: object = request.tokens
         mask: object = request.mask
         if seed is None:
             seed = request.seed = framework.fresh_seed()
             request.unseeded = True
-        if tokens is not None:
-            tokens = tokens.history() if type(tokens) is Text else _on_host(tokens)
+        if type(tokens) is Text:
+            tokens = tokens.history() if tokens.pending else tokens.known
+        elif tokens is not None and type(tokens) is not np.ndarray:
+            tokens = _on_host(tokens)
         if mask is not None and type(mask) is not np.ndarray:
             mask = _on_host(mask)
         return _core.run(
-            self.native, request.host, seed, request.stream, request.position,
+            self.native, scores, seed, request.stream, request.position,
             request.generated, tokens, mask, request.state, want, on_fault, None, request.given,
         )  # fmt: skip
 
@@ -105,6 +109,7 @@ class Engine:
 
     def _checked(self, request: Request, want: Want | None) -> Outcome:
         """Any request: its arguments are checked and broadcast, and its hooks are called."""
+        checked_framework(request.scores)  # a bare call leaves the shape to its route
         outcome = self.chain.run(self.backend, request, want or _TOKEN_ONLY)
         if request.framework.name == "numpy":
             outcome.token, outcome.status = outcome.token[()], outcome.status[()]

@@ -6,7 +6,6 @@ the CPU in one native call. A row with hooks, for the reference or with a forced
 
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,17 +55,19 @@ class Rows:
         self.errors: dict[int, Exception] = {}
         self._for_the_best: dict[int, Request] = {}
 
-        by_backend: defaultdict[str, list[int]] = defaultdict(list)
-        alone: list[int] = []
-        on_cpu: list[int] = []
-        for row, request in requests.items():
-            engine = engines[row]
-            is_plain = engine.plan and request.forced is None
-            (by_backend[engine.backend] if is_plain else alone).append(row)
-        for name, rows in by_backend.items():
-            on_cpu += self._left_by_gpu(name, rows)
+        together = {i: x for i, x in requests.items() if engines[i].plan and x.forced is None}
+        on_cpu = together
+        for name in {engine.backend for engine in engines}:
+            if not stays_on_cpu(name, framework) and not (want and want.weights):
+                taken = self._given_to_gpu([i for i in together if engines[i].backend == name])
+                on_cpu = {i: request for i, request in on_cpu.items() if i not in taken}
         if on_cpu:
-            self.host = self._natively({i: requests[i] for i in on_cpu})
+            self.host = self._natively(on_cpu)
+        if len(on_cpu) < len(requests):
+            self._finish([row for row in requests if row not in together])
+
+    def _finish(self, alone: list[int]) -> None:
+        """Draw the rows that go alone, and gather all that turns out to be on the host."""
         for row in alone:
             try:
                 self._alone(row)
@@ -122,14 +123,12 @@ class Rows:
         chosen = np.isin(np.arange(len(self._engines)), list(self._for_the_best))
         return self.host.with_rows(chosen, self._natively(self._for_the_best))
 
-    def _left_by_gpu(self, name: str, rows: list[int]) -> list[int]:
-        """Give a back end's GPU those of these rows that it can draw. The CPU gets the others."""
-        if stays_on_cpu(name, self._framework) or (self._want and self._want.weights):
-            return rows
-        if self._on_gpu(rows):
-            return []
+    def _given_to_gpu(self, rows: list[int]) -> set[int]:
+        """Those of these rows that their back end's GPU draws."""
+        if rows and self._on_gpu(rows):
+            return set(rows)
         own = [i for i in rows if self._gpu_for([i], self._joined([i])) in GPUS]
-        return list(set(rows).difference(own)) if own and self._on_gpu(own) else rows
+        return set(own) if own and self._on_gpu(own) else set()
 
     def _on_gpu(self, rows: list[int]) -> bool:
         scores, requests = self._scores, [self._requests[i] for i in rows]
@@ -185,9 +184,12 @@ class Rows:
         count, size = self._scores.shape
         columns: list[tuple[object, ...]] = [(None, 0, 0, 0, 0, None, None, None)] * count
         for i, x in requests.items():
-            tokens, mask = x.tokens, x.mask
-            if tokens is not None:
-                tokens = tokens.history() if type(tokens) is Text else to_numpy(tokens)
+            tokens: object = x.tokens
+            mask = x.mask
+            if type(tokens) is Text:
+                tokens = tokens.history() if tokens.pending else tokens.known
+            elif tokens is not None:
+                tokens = to_numpy(tokens)
             if mask is not None and type(mask) is not np.ndarray:
                 mask = masks.on_host(mask, size)
             plan = self._engines[i].native

@@ -1,6 +1,5 @@
 """One sequence as it grows and is rewound: its ids, its controls and its stages' memory."""
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,7 +40,8 @@ class Track:
         self._thought = 0, 0
 
     def copy(self) -> "Track":
-        other = copy.copy(self)
+        other = Track.__new__(Track)
+        vars(other).update(vars(self))
         other.text, other._answer = self.text.copy(), None
         other.controls = None if self.controls is None else self.controls.copy()
         other.states = [states.copy() for states in self.states]
@@ -63,14 +63,17 @@ class Track:
 
     def append_drawn(self, token: int, row: int) -> None:
         """The same for a token that was drawn in this row of a step."""
-        if self.controls is None:
-            self.text.history().append(token)
-            self.position += 1
-            return
-        try:
-            self.append([token])
-        except ValueError as error:
-            raise failure(str(error), [row]) from error
+        text = self.text
+        if self.controls is not None:
+            if self._taken < self.position:
+                self.catch_up()
+            try:
+                self.controls.append([token])
+            except ValueError as error:
+                raise failure(str(error), [row]) from error
+            self._taken += 1
+        (text.history() if text.pending else text.known).append(token)
+        self.position += 1
 
     def append_lazy(self, ids: LazyIds, place: int) -> None:
         self.text.append_lazy(ids, place)
@@ -151,10 +154,13 @@ class Track:
     ) -> tuple[NDArray[np.int32] | None, int | None]:
         """The mask under the controls, and the token that they force. An error names the row."""
         assert self.controls
-        self.catch_up()
+        if self._taken < self.position:
+            self.catch_up()
         words = None if mask is None else masks.on_host(mask, size)
         try:
-            words, token = self.controls.allowed(words, min(size, self._widest))
+            words, token = self.controls.allowed(
+                words, size if size < self._widest else self._widest
+            )
         except ValueError as error:
             raise failure(f"the grammar leaves no token to draw: {error}", [row]) from error
         if self.is_bound and words is not None:  # it may be just as a user's matcher gave it

@@ -78,12 +78,13 @@ class Decoding:
         """0 at the token drawn, and -inf elsewhere."""
         if not self._follow(ids):
             return scores
-        column, probs = self._draw(ids, scores, self.loop.record or self._keeps)
+        tokens, probs = self._draw(ids, scores, self.loop.record or self._keeps)
         if self.loop.record:
             self.scores[self._next - 1] = self._logarithms(probs).to(scores.device)
         if self.loop.rated:
+            column = _column(tokens, scores)
             return _on_top(column, scores.softmax(dim=1).gather(1, column), scores)
-        return torch.full_like(scores, -math.inf).scatter_(1, column, 0.0)
+        return _only(tokens, scores)
 
     def propose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Scores with the token drawn on top at its own probability: an assistant model stops
@@ -91,10 +92,11 @@ class Decoding:
         if not self._follow(ids):
             return scores
         try:
-            column, probs = self._draw(ids, scores, probs=True)
+            tokens, probs = self._draw(ids, scores, probs=True)
         except ts.InvalidScoresError:
             # An empty row in a draft is no fault yet: if the text gets here, `choose` raises.
             return scores
+        column = _column(tokens, scores)
         return _on_top(column, torch.from_numpy(probs).gather(1, column.cpu()), scores)
 
     def end(self, rows: Iterable[int]) -> None:
@@ -138,8 +140,8 @@ class Decoding:
 
     def _draw(
         self, ids: torch.Tensor, scores: torch.Tensor, probs: bool
-    ) -> tuple[torch.Tensor, NDArray[np.float64]]:
-        """The tokens [rows, 1], and the probabilities [rows, V] if they are asked for."""
+    ) -> tuple[list[int], NDArray[np.float64]]:
+        """Each row's token, and the probabilities [rows, V] if they are asked for."""
         position = ids.shape[1] - self.start
         draw: ts.Draw[torch.Tensor] | ts.BatchDraw[torch.Tensor] | None = None
         if self._whole:
@@ -148,20 +150,20 @@ class Decoding:
             draw = ts.draw_batch(self._drawing, scores, logprobs=self._logprobs, probs=probs)
             if draw.errors:
                 raise draw.errors[min(draw.errors)]
-        tokens = draw.token.reshape(-1) if draw else ts.step(self._drawing, scores)
+        tokens = (draw.token.reshape(-1) if draw else ts.step(self._drawing, scores)).tolist()
         logprobs, weights = [None] * len(tokens), np.empty(0)
         if draw and draw.logprob is not None:
             logprobs = draw.logprob.reshape(-1).tolist()
         if draw and draw.probs is not None:
             weights = draw.probs.reshape(scores.shape)
-        for row, (token, own) in enumerate(zip(tokens.tolist(), self.drawn, strict=True)):
+        for row, (token, own) in enumerate(zip(tokens, self.drawn, strict=True)):
             if row not in self._ended:
                 kept = np.flatnonzero(weights[row] > 0).astype(np.int32) if self._keeps else None
                 own[position:] = [DrawnToken(token, logprobs[row], kept)]
             elif own:
                 tokens[row] = own[-1].id  # for a loop that has no padding to write there
         self._next = position + 1
-        return tokens[:, None], weights
+        return tokens, weights
 
     def _logarithms(self, probs: NDArray[np.float64]) -> torch.Tensor:
         with np.errstate(divide="ignore"):
@@ -177,6 +179,21 @@ def real(ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     """Which ids are not padding. With embeddings for a prompt, the mask covers those instead."""
     is_id = ids.cpu() >= 0
     return is_id & (mask.cpu() != 0) if mask is not None and mask.shape == ids.shape else is_id
+
+
+def _column(tokens: list[int], like: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(tokens, device=like.device)[:, None]
+
+
+def _only(tokens: list[int], like: torch.Tensor) -> torch.Tensor:
+    """0 at each row's token, and -inf elsewhere. torch's indexing costs as much as a draw."""
+    scores = torch.full_like(like, -math.inf)
+    if not like.is_cpu or like.dtype is not torch.float32:
+        return scores.scatter_(1, _column(tokens, like), 0.0)
+    values = scores.numpy()
+    for row, token in enumerate(tokens):
+        values[row, token] = 0
+    return scores
 
 
 def _on_top(column: torch.Tensor, chances: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

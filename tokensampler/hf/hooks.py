@@ -58,7 +58,7 @@ class WholeBatch:
     def __init__(self, sampler: ts.Sampler, keys: NDArray[np.uint64], real: torch.Tensor) -> None:
         self._sampler = sampler.replace(stages=[for_request(stage) for stage in sampler.stages])
         self._lenient = self._sampler.replace(on_invalid="ignore")
-        self._keys, self._padding = keys, ~real
+        self._keys, self._padding = keys, None if real.all() else ~real
         self._states: dict[int, NDArray[np.float64] | None] = {}
 
     def draw(
@@ -73,7 +73,8 @@ class WholeBatch:
         (seeds, streams, first), history = self._keys, None
         if self._sampler.needs_history:
             history = ids.to("cpu", torch.int64, copy=True)
-            history[:, : self._padding.shape[1]][self._padding] = -1
+            if self._padding is not None:
+                history[:, : self._padding.shape[1]][self._padding] = -1
             history = history.reshape(*seeds.shape, ids.shape[1])
         draw = (self._lenient if ended else self._sampler).draw(
             scores.reshape(*seeds.shape, scores.shape[1]),
