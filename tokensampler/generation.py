@@ -15,7 +15,6 @@ from tokensampler.arrays import (
     find_framework,
     part_of,
     to_numpy,
-    tokens_like,
 )
 from tokensampler.backends.request import Request, one_key
 from tokensampler.backends.text import LazyIds
@@ -131,7 +130,8 @@ class Generation:
         request = self._request_for_one(scores, mask)
         outcome = self._engine.run(request)
         self._keep(outcome.token, outcome.state)
-        return outcome.token if type(scores) is np.ndarray else tokens_like(outcome.token, scores)
+        token = outcome.token
+        return token if type(scores) is np.ndarray else request.framework.tokens(token, scores)
 
     def draw(
         self,

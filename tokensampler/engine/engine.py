@@ -45,8 +45,9 @@ class Engine:
 
     def run(self, request: Request, want: Want | None = None) -> Outcome:
         """Draw for each row, and apply the policy for bad rows."""
-        outcome = self._as_given(request, want, self._see)
-        if outcome is None:
+        if self._replays and (outcome := self.replayed(request, want)):  # a GPU is in use
+            self.watch.attend(outcome)
+        elif (outcome := self._as_given(request, want, self._see)) is None:
             outcome = self.replayed(request, want) or self._checked(request, want)
             self.watch.attend(outcome)
         return outcome

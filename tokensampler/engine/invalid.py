@@ -81,7 +81,7 @@ class Watch:
     def attend(self, outcome: Outcome) -> None:
         """Applies it to an outcome, which may be lazy. Only raising waits for the GPU."""
         status = outcome.status
-        if isinstance(status, np.ndarray | np.generic):
+        if outcome.receipt is None and isinstance(status, np.ndarray | np.generic):
             self.see(status)
         elif self.fatal:
             self.see(to_numpy(to_be_read(outcome).array))

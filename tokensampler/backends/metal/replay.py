@@ -4,11 +4,11 @@ import math
 import threading
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from tokensampler.arrays import Array, dtype_name
+from tokensampler.arrays import Array, MlxArray, dtype_name
 from tokensampler.arrays.tracing import is_traced, mlx
 from tokensampler.backends.base import Gpu
 from tokensampler.backends.gpu import sequence, tables
@@ -50,18 +50,23 @@ class MetalReplay:
         self._mx, self._program, self._thread = mlx(), program_for(plans), _OfThread()
         self._no_mask = LAUNCHER.constant(sequence.NO_MASK)
         self._no_tokens = LAUNCHER.constant(sequence.NO_TOKENS)
+        self._any_key = LAUNCHER.upload(np.zeros(PADDED_WIDTH, np.uint64))  # for a greedy draw
         self._has_edits = any(phase.needs.edits for phase in self._program.phases)
 
     def draw(self, scores: Array, requests: Sequence[Request], logprob: bool) -> Outcome | None:
         if not (self._asked or self._mx.default_device() == device.find()):
             return None
-        words = _key_words(requests)
-        past = None if words is None or self._program.lacking else self._past(scores, requests)
-        if words is None or past is None:
+        first, words = requests[0], _key_words(requests)
+        if words is None or self._program.lacking:
             return None
-        first, has_mask = requests[0], bool(past) and past[0] is not self._no_mask
+        is_bare = not self._has_edits and len(requests) == 1 and first.mask is None
+        past = () if is_bare else self._past(scores, requests)
+        if past is None:
+            return None
+        has_mask = bool(past) and past[0] is not self._no_mask
         form = first.stream is None, logprob, has_mask, past[1].shape[1] if past else 0
-        ready = self._find(scores, first, form)
+        key = scores.shape, scores.dtype, form
+        ready = self._thread.ready.get(key) or self._find(key, scores, first, _Form(*form))
         if ready is None:
             return None
         if first.seed is None:  # even a greedy call moves the generator, as on the CPU
@@ -71,9 +76,8 @@ class MetalReplay:
                 words[0] = first.framework.fresh_seed()
             except ValueError:  # the generator's state is traced
                 return None
-        receipt, token, status, *rest = ready.graph(
-            scores, self._mx.array(words), *past, *ready.programs
-        )
+        keys = self._any_key if is_bare and not self._program.is_random else self._mx.array(words)
+        receipt, token, status, *rest = ready.graph(scores, keys, *past, *ready.programs)
         # MLX builds the graph anew for traced inputs, so only after a build can they be traced.
         if ready.builds:
             ready.builds.clear()
@@ -95,22 +99,22 @@ class MetalReplay:
             if len(program.windows) != len(requests):  # one request has settings for each row
                 return None
             each = [request.history_as_it_is() for request in requests]
-            if program.window:
+            if program.window and len(each) == 1 and LAUNCHER.holds(each[0]):
+                ids = LAUNCHER.widened(cast(MlxArray, each[0]).reshape(1, -1), -1)  # int64 already
+                recent = tables.recalled(LAUNCHER, ids, program.window)
+            elif program.window:
                 recent = tables.recent_table(LAUNCHER, each, program.windows)
             if program.most_limits:
                 forced = tables.forced_table(LAUNCHER, each, program.limits, scores.shape[-1])
         return mask, recent, forced
 
-    def _find(
-        self, scores: Array, first: Request, form: tuple[bool, bool, bool, int]
-    ) -> _Ready | None:
-        known, key = self._thread.ready, (scores.shape, scores.dtype, form)
-        try:
-            return known[key]
-        except KeyError:
+    def _find(self, key: object, scores: Array, first: Request, form: _Form) -> _Ready | None:
+        known = self._thread.ready
+        if key not in known:
             if len(known) >= MOST_GRAPHS:
                 known.clear()
-            return known.setdefault(key, self._prepare(scores, first, _Form(*form)))
+            known[key] = self._prepare(scores, first, form)
+        return known[key]
 
     def _prepare(self, scores: Array, first: Request, form: _Form) -> _Ready | None:
         program, shape = self._program, scores.shape
@@ -141,7 +145,7 @@ def _key_words(requests: Sequence[Request]) -> "array[int] | None":
             return None
         if (seed | position | generated) >> 64 or stream >> 32:
             return None
-        words.extend((seed, stream, position, generated, 0, 0, 0, 0))
+        words.fromlist([seed, stream, position, generated, 0, 0, 0, 0])
     return words
 
 
