@@ -41,7 +41,7 @@ class Compiled:
         self.thought_mask = vocabulary.mask_without(vocabulary.end_tokens)
         self.first_mask = np.zeros_like(self.thought_mask)
         # llguidance reports some faults of a grammar only when it makes the first mask.
-        _fill(self.first_mask, self.parser, vocabulary)
+        _fill(self.first_mask, self.first_mask.ctypes.data, self.parser, vocabulary)
         if self.parser.is_error():
             raise ValueError(_cause(self.parser))
 
@@ -79,7 +79,7 @@ class GrammarMatcher:
         may_open = markers is not None and free_text is None and not self._is_in_thought()
         self._stands = [_Stand(0, b"" if free_text else None, 0 if may_open else None)]
         self._parser = compiled.parser.deep_copy()
-        self._mask = np.zeros_like(compiled.first_mask)
+        self._make_mask()
 
     @property
     def finished(self) -> bool:
@@ -106,7 +106,7 @@ class GrammarMatcher:
             mask[:] = 0 if stand.opening else self._compiled.first_mask
             _allow(mask, [self.phases.markers.start[stand.opening]])
         else:
-            _fill(mask, self._parser, self._vocabulary)
+            _fill(mask, self._address, self._parser, self._vocabulary)
             if self._parser.is_error():
                 cause, self._parser = _cause(self._parser), self._replayed()
                 raise ValueError(f"the grammar cannot go on after {self._recent_text()!r}: {cause}")
@@ -142,23 +142,29 @@ class GrammarMatcher:
     def copy(self) -> "GrammarMatcher":
         other = GrammarMatcher.__new__(GrammarMatcher)
         vars(other).update(vars(self), phases=self.phases and self.phases.copy())
-        for name in "_tokens", "_parsed", "_stands", "_mask":
+        for name in "_tokens", "_parsed", "_stands":
             setattr(other, name, getattr(self, name).copy())
         other._parser = self._parser.deep_copy()
+        other._make_mask()
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_parser": None}
+        return {**vars(self), "_parser": None, "_mask": None, "_address": None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         if "_stands" in saved:
             vars(self).update(saved)
             self._parser = self._replayed()
+            self._make_mask()
         else:  # from a release that kept only the markers' ids, and whether the prompt was open
             markers = saved["_thinking"] and Markers(*saved["_thinking"])
             prompt = markers.start if saved["_opened_by_prompt"] else ()
             GrammarMatcher.__init__(self, saved["_compiled"], markers, prompt)
             self.append(saved["_tokens"])
+
+    def _make_mask(self) -> None:
+        self._mask = np.zeros_like(self._compiled.first_mask)
+        self._address = self._mask.ctypes.data  # which takes microseconds to ask for
 
     def _is_in_thought(self) -> bool:
         return self.phases is not None and self.phases.place.part == "thinking"
@@ -219,12 +225,14 @@ class GrammarMatcher:
 Matcher, Thinking = GrammarMatcher, ThoughtMarkers  # the names that stored pickles use
 
 
-def _fill(mask: NDArray[np.int32], parser: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
+def _fill(
+    mask: NDArray[np.int32], address: int, parser: llguidance.LLMatcher, vocabulary: Vocabulary
+) -> None:
     """Where the grammar leaves no choice, llguidance allows only the token that encoding gives.
 
     If the text spells a special token, that is the one, though the parser takes only plain text.
     """
-    parser.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+    parser.unsafe_compute_mask_ptr(address, mask.nbytes)
     if np.count_nonzero(mask) > len(vocabulary.end_tokens) or parser.is_error():
         return
     word = int(mask.astype(bool).argmax())
