@@ -189,6 +189,11 @@ class Sampler:
         return self._chain.stages
 
     @property
+    def controls(self) -> tuple[Stage | Constraint, ...]:
+        """Those of the stages that act before the chain: ours, and your own."""
+        return self._chain.controls
+
+    @property
     def thinking(self) -> Thinking | None:
         return self._chain.thinking
 
@@ -350,7 +355,7 @@ class Sampler:
         stages = [[stage_for_row(stage, row, rows) for stage in self.stages] for row in range(rows)]
         if (thinking := self.thinking) and thinking.sampler:
             for own, thinker in zip(stages, thinking.sampler.split(rows), strict=True):
-                own[own.index(thinking)] = thinking._with_sampler(thinker)
+                own[own.index(thinking)] = thinking.with_sampler(thinker)
         return [
             self.replace(
                 stages=stages[row],

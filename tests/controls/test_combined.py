@@ -120,13 +120,10 @@ def test_end_tokens_that_pad_a_text_are_no_loop():
     assert generation.looped == ()
 
 
-def test_each_of_ours_is_a_constraint_by_itself_but_no_grammar():
-    limit = ts.RepetitionLimit(2, [EOS])
-    matcher = limit.matcher([])
-    assert matcher.mask() is None
-    matcher.append([A, A])
-    assert matcher.mask().tolist() == [0] * 8 + [1]
-    with pytest.raises(TypeError, match="is a stage"):
+def test_a_sampler_lists_its_controls_and_ours_are_no_grammars():
+    limit, own = ts.RepetitionLimit(2, [EOS]), Only()
+    assert ts.Sampler(stages=[limit, ts.TopK(3), own, print]).controls == (limit, own)
+    with pytest.raises(TypeError, match="grammar must be a Grammar, but is RepetitionLimit"):
         ts.Sampler().start(grammar=limit)
 
 

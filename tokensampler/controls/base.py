@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tokensampler.stages.base import Stage
 from tokensampler.stages.settings import Rule
-from tokensampler.typing import Matcher, Tokenizer
+from tokensampler.typing import Tokenizer
 
 ControlT = TypeVar("ControlT", bound="Control")
 
@@ -16,12 +16,6 @@ class Control(Stage):
 
     Its arguments, but for the tokenizer, are its fields whose names start with a letter.
     """
-
-    def matcher(self, prompt: list[int], /) -> Matcher:
-        """This control by itself, for one request."""
-        from tokensampler.controls.combined import Controls  # late, as it imports this module
-
-        return Controls([self], None, prompt)
 
     def as_data(self) -> dict[str, object]:
         """Its arguments as JSON holds them, without a tokenizer or a sampler."""

@@ -18,13 +18,12 @@ from tokensampler.controls.phases import Phases
 from tokensampler.controls.phrases import BannedPhrases
 from tokensampler.controls.search import START
 from tokensampler.controls.thinking import Ending, Thinking, is_inside_character
-from tokensampler.plan import VOCABULARY_LIMIT
 from tokensampler.typing import Constraint, Matcher
 
 _ControlT = TypeVar("_ControlT", bound=Control)
 
 
-class _Verdict(NamedTuple):
+class _Ruling(NamedTuple):
     """What the budget and the limits on loops make of the text so far."""
 
     ending: Ending | None = None  # of the thought that is open
@@ -41,10 +40,11 @@ class Controls:
     """
 
     def __init__(
-        self, stages: Sequence[Constraint], grammar: Constraint | None, prompt: Sequence[int]
+        self,
+        stages: Sequence[Control | Constraint],
+        grammar: Constraint | None,
+        prompt: Sequence[int],
     ) -> None:
-        if isinstance(grammar, Control):
-            raise TypeError(f"{grammar} is a stage, and no grammar: give it to the Sampler")
         self._grammar = None if grammar is None else grammar.matcher(list(prompt))
         self._sources = [stage for stage in stages if not isinstance(stage, Control)]
         self._own = [source.matcher(list(prompt)) for source in self._sources]
@@ -66,9 +66,9 @@ class Controls:
         self._phases = None if markers is None else Phases(markers, prompt)
         self._prompt_length, self._length = len(prompt), 0
         self._text = bytearray()  # the generated ids, in which loops are searched for
-        self._verdict = self._judge(_Verdict(), None)
-        # For a rewind: each earlier verdict, with the text's length when it was replaced.
-        self._earlier: list[tuple[int, _Verdict]] = []
+        self._ruling = self._judge(_Ruling(), None)
+        # For a rewind: each earlier ruling, with the text's length when it was replaced.
+        self._earlier: list[tuple[int, _Ruling]] = []
 
     @property
     def phase(self) -> str:
@@ -87,12 +87,12 @@ class Controls:
     @property
     def looped(self) -> tuple[str, ...]:
         """The phases in which a RepetitionLimit has ended a loop."""
-        return self._verdict.looped
+        return self._ruling.looped
 
     def allowed(self, mask: Words | None, size: int) -> tuple[Words | None, int | None]:
         """The bitmask for a row of `size` ids under the caller's, and the token that is forced."""
-        verdict = self._verdict
-        is_forcing = self._own or verdict.ending or verdict.end_tokens
+        ruling = self._ruling
+        is_forcing = self._own or ruling.ending or ruling.end_tokens
         if self._grammar is not None:
             words = self._grammar.mask()
             if mask is not None or is_forcing or self._searches:
@@ -109,12 +109,6 @@ class Controls:
                     words = bitmasks.unless_empty(bitmasks.both(mask, words))
                 mask = mask if words is None else words
         return mask, None
-
-    def mask(self) -> Words | None:
-        """As a `Matcher`, which is not told the size of a row."""
-        sizes = [len(search.spelling) for search, _, _ in self._searches]
-        words, token = self.allowed(None, max(sizes, default=VOCABULARY_LIMIT))
-        return words if token is None else bitmasks.of_ids([token], (token >> 5) + 1)
 
     def append(self, ids: list[int]) -> None:
         """Move past these ids. If a constraint raises, nothing has moved."""
@@ -133,9 +127,9 @@ class Controls:
                     is_news = is_news or text.find(text[end], start, stop) >= 0
             for search, states, _ in self._searches:
                 states.append(search.after(states[-1], token))
-            if is_news or self._length >= self._verdict.holds_until:
-                self._earlier.append((self._length, self._verdict))
-                self._verdict = self._judge(self._verdict, token)
+            if is_news or self._length >= self._ruling.holds_until:
+                self._earlier.append((self._length, self._ruling))
+                self._ruling = self._judge(self._ruling, token)
 
     def rewind(self, count: int) -> None:
         if not 0 <= count <= self._length:
@@ -149,7 +143,7 @@ class Controls:
         for _, states, _ in self._searches:
             del states[self._length + 1 :]
         while self._earlier and self._earlier[-1][0] > self._length:
-            _, self._verdict = self._earlier.pop()
+            _, self._ruling = self._earlier.pop()
 
     def copy(self) -> "Controls":
         other = copy.copy(self)
@@ -170,13 +164,13 @@ class Controls:
             words = bitmasks.checked(matcher.mask(), size, source)
             mask, only = bitmasks.both(mask, words), bitmasks.only_token(words, size)
             wanted += [] if only is None else [only]
-        if self._verdict.ending and self._phases:
-            wanted += self._verdict.ending.tokens(self._phases, self._message)
-        wanted += self._verdict.end_tokens
+        if self._ruling.ending and self._phases:
+            wanted += self._ruling.ending.tokens(self._phases, self._message)
+        wanted += self._ruling.end_tokens
         return mask, next((token for token in wanted if bitmasks.allows(mask, token, size)), None)
 
-    def _judge(self, last: _Verdict, token: int | None) -> _Verdict:
-        """The verdict after the newest token."""
+    def _judge(self, last: _Ruling, token: int | None) -> _Ruling:
+        """The ruling after the newest token."""
         phases, start, holds_until = self._phases, 0, math.inf
         ending, end_tokens, looped, _ = last
         if phases:
@@ -198,7 +192,7 @@ class Controls:
             ending = ending and ending.at(phases)
         elif not (phases and is_inside_character(place)):
             end_tokens = self._loop(self._limits[0], start)
-        return _Verdict(ending, end_tokens, looped, 0 if ending or end_tokens else holds_until)
+        return _Ruling(ending, end_tokens, looped, 0 if ending or end_tokens else holds_until)
 
     def _loop(self, limits: list[RepetitionLimit], start: int) -> tuple[int, ...]:
         """The end tokens of the first limit that is reached."""

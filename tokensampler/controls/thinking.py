@@ -80,7 +80,8 @@ class Thinking(Control):
             data = {**data, "markers": (0, 1)}
         return cls(NoTokenizer() if tokenizer is None else tokenizer, **data, **more)
 
-    def _with_sampler(self, sampler: "Sampler | None") -> "Thinking":
+    def with_sampler(self, sampler: "Sampler | None") -> "Thinking":
+        """The same, with this sampler for the thought."""
         _check_sampler(sampler)
         other = copy.copy(self)
         other._set("sampler", sampler)

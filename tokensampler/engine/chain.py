@@ -12,6 +12,7 @@ from tokensampler.arrays import NUMPY, Array, to_numpy
 from tokensampler.backends import GPUS, HOSTS, Backend
 from tokensampler.backends.request import Request, history
 from tokensampler.backends.text import Text, is_texts
+from tokensampler.controls.base import Control
 from tokensampler.controls.thinking import Thinking
 from tokensampler.engine.choice import Choice, choice, host_of
 from tokensampler.engine.hooks import call_hook
@@ -141,9 +142,10 @@ def _with_thinking(
     return stages
 
 
-def is_control(stage: object) -> TypeGuard[Constraint]:
+def is_control(stage: object) -> TypeGuard[Control | Constraint]:
     """A callable is a hook, even if it has a matcher."""
-    return callable(getattr(stage, "matcher", None)) and not callable(stage)
+    is_users = callable(getattr(stage, "matcher", None)) and not callable(stage)
+    return is_users or isinstance(stage, Control)
 
 
 def needs_tokens(stage: object) -> ValueError:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 import tokensampler as ts
-from tokensampler.hf.hooks import WholeBatch, has_controls, is_hook
+from tokensampler.hf.hooks import WholeBatch, is_hook
 from tokensampler.hf.requests import Sample, split
 
 _LEAST_DOUBT = 1e-30  # what a token that is certain leaves to the others
@@ -67,7 +67,7 @@ class Decoding:
         self._whole: WholeBatch | None = None
         # In a free loop, a stage's memory keeps what it learnt from a draw that was not written,
         # which a Generation would forget. Controls run only in a Generation.
-        if shared and (loop.free or any(map(is_hook, shared.stages))) and not has_controls(shared):
+        if shared and (loop.free or any(map(is_hook, shared.stages))) and not shared.controls:
             keys = np.array([(s.seed, s.stream, len(s.generated)) for s in samples], np.uint64)
             _, shape = split(shared, len(samples), loop.copies)
             self._whole = WholeBatch(

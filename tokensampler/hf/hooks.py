@@ -15,10 +15,6 @@ def is_hook(stage: object) -> TypeGuard[ts.Hook]:
     return callable(stage) and not isinstance(stage, ts.Stage)
 
 
-def has_controls(sampler: ts.Sampler) -> bool:
-    return any(hasattr(stage, "matcher") and not is_hook(stage) for stage in sampler.stages)
-
-
 def with_batch_axis(sampler: ts.Sampler) -> ts.Sampler:
     """The sampler for a Generation, which gives hooks ids [length] and not transformers' rank."""
     stages = [_with_batch_axis(stage) for stage in sampler.stages]
@@ -29,7 +25,7 @@ def with_batch_axis(sampler: ts.Sampler) -> ts.Sampler:
 def _with_batch_axis(stage: object) -> object:
     if isinstance(stage, ts.Thinking) and stage.sampler:
         thinker = with_batch_axis(stage.sampler)
-        return stage if thinker is stage.sampler else stage._with_sampler(thinker)
+        return stage if thinker is stage.sampler else stage.with_sampler(thinker)
     return _BatchOfOne(stage) if is_hook(stage) else stage
 
 

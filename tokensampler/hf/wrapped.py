@@ -48,7 +48,7 @@ def _flatten(processor: object) -> list[Processor]:
     return [processor]
 
 
-class _Turns:
+class _CallTurns:
     """Lets one thread at a time run the processors."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ def _unlock_all() -> None:
         turns.lock = threading.Lock()
 
 
-_all_turns: "weakref.WeakSet[_Turns]" = weakref.WeakSet()
+_all_turns: "weakref.WeakSet[_CallTurns]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):  # Windows does not fork
     os.register_at_fork(after_in_child=_unlock_all)
 
@@ -77,7 +77,7 @@ class Wrapped:
             for each in processors
         ]
         # The copies of `for_request` share the stateless processors, so they share this too.
-        self._turns = _Turns()
+        self._turns = _CallTurns()
         self._reset(one_request=False)
 
     def _reset(self, one_request: bool) -> None:

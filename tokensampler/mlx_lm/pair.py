@@ -78,10 +78,8 @@ class Pair(Lane):
             grammar = None
         generation = self._start(prompt, generated=generated, grammar=grammar)
         super().__init__(Bridge(), generation, own_processors)
-        self._has_controls = self._grammar is not None or any(
-            hasattr(stage, "matcher") or isinstance(stage, ThinkingBudget)
-            for stage in sampler.stages
-        )
+        has_budget = any(isinstance(stage, ThinkingBudget) for stage in sampler.stages)
+        self._has_controls = self._grammar is not None or bool(sampler.controls) or has_budget
         self._follows_text = sampler.needs_history or self._has_controls
         self._on_gpu = self._stays_behind = self._one_at_a_time = False
         self._token: mx.array | None = None  # the last one drawn, unless a rewind has come since

@@ -19,16 +19,16 @@ def eos_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
 
 def vocab_size(tokenizer: Tokenizer) -> int:
     """The ids from here on have no text, though the model may have scores for them."""
-    return max(_length(_Key(tokenizer)), *(token + 1 for token in eos_tokens(tokenizer)), 1)
+    return max(_length(_ByIdentity(tokenizer)), *(token + 1 for token in eos_tokens(tokenizer)), 1)
 
 
 def breaker_ids(tokenizer: Tokenizer, breakers: tuple[str, ...]) -> list[tuple[int, ...]]:
     """Every token whose text holds a breaker, and the ids that each breaker is encoded as."""
     encoded = (tuple(tokenizer.encode(text, add_special_tokens=False)) for text in breakers)
-    return [*_holding(_Key(tokenizer), breakers), *filter(None, encoded)]
+    return [*_holding(_ByIdentity(tokenizer), breakers), *filter(None, encoded)]
 
 
-class _Key:
+class _ByIdentity:
     """A tokenizer as a cache's key, by identity: not every one can be hashed."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -38,22 +38,22 @@ class _Key:
         return id(self.tokenizer)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self.tokenizer is other.tokenizer
+        return isinstance(other, _ByIdentity) and self.tokenizer is other.tokenizer
 
 
 @functools.lru_cache(maxsize=1)
-def _length(key: _Key) -> int:
+def _length(key: _ByIdentity) -> int:
     return len(key.tokenizer if isinstance(key.tokenizer, Sized) else key.tokenizer.get_vocab())
 
 
 @functools.lru_cache(maxsize=1)
-def _texts(key: _Key) -> list[str]:
+def _texts(key: _ByIdentity) -> list[str]:
     decode = key.tokenizer.decode
     return [decode([token]) for token in range(_length(key))]
 
 
 @functools.lru_cache(maxsize=8)
-def _holding(key: _Key, breakers: tuple[str, ...]) -> list[tuple[int]]:
+def _holding(key: _ByIdentity, breakers: tuple[str, ...]) -> list[tuple[int]]:
     """In one pass, which finds a token once however many of the breakers it holds."""
     search = re.compile("|".join(map(re.escape, breakers))).search
     return [(token,) for token, text in enumerate(_texts(key)) if search(text)]
