@@ -52,7 +52,7 @@ def add_mlx_lm_flags(parser: argparse.ArgumentParser) -> None:
         ("--adapter-path", str, None, "a folder with an adapter for it"),
         ("--host", str, "127.0.0.1", "the address to listen on"),
         ("--port", int, 8080, "the port to listen on"),
-        ("--allowed-origins", _origins, None, "with commas, the only web pages to serve, or *"),
+        ("--allowed-origins", _origins, _Unlisted("*"), "with commas, the only pages to serve"),
         ("--draft-model", str, None, "a model for speculative decoding"),
         ("--num-draft-tokens", int, 3, "how many tokens it drafts in a round"),
         ("--chat-template", str, "", "a template in place of the model's"),
@@ -72,7 +72,7 @@ def add_mlx_lm_flags(parser: argparse.ArgumentParser) -> None:
         ("--quantized-kv-start", int, 5000, "the position from which it is quantised"),
     ]
     for flag, kind, default, meaning in valued:
-        text = meaning if default in (None, "") else f"{meaning} (default: %(default)s)"
+        text = meaning if default in (None, "", "*") else f"{meaning} (default: %(default)s)"
         parser.add_argument(flag, type=kind, default=default, help=text)
     levels = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
     parser.add_argument("--log-level", choices=levels, default="INFO", help="(default: INFO)")
@@ -84,8 +84,14 @@ def add_mlx_lm_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, action="store_true", help=meaning)
 
 
-def _origins(text: str) -> list[str]:
-    """As browsers send them."""
+class _Unlisted(str):
+    """The default lets any page chat, as "*" does, but only a flag that is given vouches for it."""
+
+
+def _origins(text: str) -> list[str] | None:
+    """As browsers send them. argparse passes a default that is a text through here too."""
+    if isinstance(text, _Unlisted):
+        return None
     return [origin.strip().rstrip("/") for origin in text.split(",")]
 
 
