@@ -5,9 +5,9 @@ import functools
 import importlib
 import json
 import logging
+import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -16,6 +16,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
+import psutil
 import pytest
 
 from tests.mlx_lm.processes import LOOPBACK, python
@@ -41,8 +42,8 @@ def with_template(template, **variables):
 
 def processes():
     """The parent of each process that has not ended."""
-    lines = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,stat="], text=True).splitlines()
-    return {int(pid): int(up) for pid, up, state in map(str.split, lines) if state[0] != "Z"}
+    found = (process.info for process in psutil.process_iter(["pid", "ppid", "status"]))
+    return {x["pid"]: x["ppid"] for x in found if x["status"] != psutil.STATUS_ZOMBIE}
 
 
 def workers(parent):
@@ -337,7 +338,7 @@ def test_a_large_body_is_read_in_a_worker(client):
     with client.begin({"prompt": "x", "ignored": [[]] * 300_000}) as connection:
         wait_until(lambda: workers(server))
         (worker,) = workers(server)
-        subprocess.run(["kill", "-STOP", str(worker)], check=True)
+        os.kill(worker, signal.SIGSTOP)
         assert is_served(client)
         connection.close()
         wait_until(lambda: not workers(server))
