@@ -27,6 +27,7 @@ LIMITS = [
         "a Whisper that reports its progress",
         r"hf/test_own_generate.py::(?!.*(blip|an_older_whisper))",
     ),
+    ("mlx-lm", (0, 32), "make_sampler's present defaults", r"peers/test_mlx_lm.py::test_signature"),
     ("mlx", (0, 32, 1), "what the Metal back end uses", r"mlx_lm/.*test_on_a_gpu"),
     (
         "mlx-lm",
