@@ -1,22 +1,21 @@
 """The text between tool calls. It is watched for the marker that opens one, and not parsed."""
 
 import llguidance
-import numpy as np
-from numpy.typing import NDArray
 
+from tokensampler.controls.bitmasks import Words
 from tokensampler.controls.spelling import Spelling
 from tokensampler.grammar.vocabulary import Vocabulary
 
 
 class FreeText:
-    """A marker counts however tokens spell it. The `tail` of a text is what may begin one."""
+    """A marker counts in any split into tokens. A text's `tail` is its end that may begin one."""
 
     def __init__(
         self, marker: str, spelling: Spelling, vocabulary: Vocabulary, parser: llguidance.LLMatcher
     ) -> None:
         self._marker, self._spelling, self._vocabulary = marker.encode(), spelling, vocabulary
         self._opener = vocabulary.tables.tokenize_str(marker, parse_special=True)
-        self.masks: dict[bytes, NDArray[np.int32]] = {}  # for each tail
+        self.masks: dict[bytes, Words] = {}  # for each tail
         # A token can run past the marker's end, and then its rest must be the start of a call.
         first, last = self._marker[0], self._marker[-1]
         crossing = [token for token, text in enumerate(spelling.tokens) if last in text]

@@ -4,14 +4,16 @@ A text is the thinking, if there is any, then the answer, then end tokens. llgui
 only the answer, less any free text. It never recovers from an error, so after one it is made again.
 """
 
+import bisect
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
-from numpy.typing import NDArray
 
+from tokensampler.controls.bitmasks import Words, of_ids
 from tokensampler.controls.markers import Markers
 from tokensampler.controls.phases import Phases
 from tokensampler.grammar.free_text import FreeText
@@ -49,13 +51,16 @@ class Compiled:
         return Compiled, (self.definition, self.vocabulary, self.of_schemas)
 
 
-class _Stand(NamedTuple):
-    """The state after a token, besides the parser's and the thought's."""
+@dataclass(frozen=True, slots=True)
+class _State:
+    """Where a text stands after a token, apart from the parser and the thought."""
 
-    parsed: int = 0  # how many ids the parser has taken
-    tail: bytes | None = None  # in free text, its tail
-    opening: int | None = None  # if the thought's start may come next, how many ids of it have
+    tail: bytes | None = None  # in free text, its last bytes if they may begin a call's marker
+    opening: int | None = None  # while the thought may start, how many ids of its marker have come
     is_over: bool = False
+
+
+_PARSING, _OVER = _State(), _State(is_over=True)
 
 
 class GrammarMatcher:
@@ -75,36 +80,35 @@ class GrammarMatcher:
         self._compiled, self._vocabulary, self._free_text = compiled, compiled.vocabulary, free_text
         self.phases = None if markers is None else Phases(markers, prompt)
         self._tokens: list[int] = []
-        self._parsed: list[int] = []
-        may_open = markers is not None and free_text is None and not self._is_in_thought()
-        self._stands = [_Stand(0, b"" if free_text else None, 0 if may_open else None)]
+        self._parsed: list[tuple[int, int]] = []  # the parser's ids, each after its position
+        may_open = self.phases is not None and self.phases.phase != "thinking"
+        self._states = [_State(tail=b"") if free_text else _State(opening=0 if may_open else None)]
         self._parser = compiled.parser.deep_copy()
         self._make_mask()
 
     @property
     def finished(self) -> bool:
         """Whether the text is complete and its end token written."""
-        return self._stands[-1].is_over
+        return self._states[-1].is_over
 
     @property
     def is_thinking(self) -> bool:
         """Whether the thinking has started and not yet ended."""
-        return self._is_in_thought() or bool(self._stands[-1].opening)
+        return bool(self.phases and (self.phases.phase == "thinking" or self._states[-1].opening))
 
-    def mask(self) -> NDArray[np.int32]:
-        """The bitmask of the tokens that may come next. The next call refills it."""
-        stand, mask = self._stands[-1], self._mask
-        if stand.is_over:
-            mask.fill(0)
-            _allow(mask, self._vocabulary.end_tokens)
-        elif self.phases and self.phases.place.part == "thinking":
+    def mask(self) -> Words:
+        """The bitmask of the tokens that may come next. It holds until the next call."""
+        state, mask = self._states[-1], self._mask
+        if self.phases and self.phases.place.part == "thinking":
             mask[...] = self._compiled.thought_mask
-        elif self._free_text and stand.tail is not None:
-            mask[...] = self._free_text.masks[stand.tail]
-        elif self.phases and stand.opening is not None:
-            # At the first token, the model may also answer without thinking.
-            mask[:] = 0 if stand.opening else self._compiled.first_mask
-            _allow(mask, [self.phases.markers.start[stand.opening]])
+        elif state.tail is not None and self._free_text:
+            return self._free_text.masks[state.tail]
+        elif state.is_over:
+            mask[...] = of_ids(self._vocabulary.end_tokens, len(mask))
+        elif state.opening is not None and self.phases:
+            mask[...] = of_ids([self.phases.markers.start[state.opening]], len(mask))
+            if not state.opening:  # the model may also answer without thinking
+                mask |= self._compiled.first_mask
         else:
             _fill(mask, self._address, self._parser, self._vocabulary)
             if self._parser.is_error():
@@ -114,27 +118,28 @@ class GrammarMatcher:
 
     def append(self, ids: Sequence[int]) -> None:
         """Move past these tokens. If one is not allowed, raise ValueError and stay."""
-        length = len(self._tokens)
+        length, phases = len(self._tokens), self.phases
         for token in ids:
-            stand = self._take(token)
-            if stand is None:
+            state = self._take(token)
+            if state is None:
                 error = ValueError(self._refusal(token))
                 self.rewind(len(self._tokens) - length)
                 raise error
-            if self.phases:
-                self._follow(self.phases, token, stand)
-            self._stands.append(stand)
+            # Once the parser has begun the answer, nothing in it opens a thought.
+            if phases and phases.take(token) and self._parsed and phases.place.part != "answer":
+                phases.place = phases.place._replace(part="answer", held="")
+            self._states.append(state)
             self._tokens.append(token)
 
     def rewind(self, count: int) -> None:
         if not 0 <= count <= len(self._tokens):
             raise ValueError(f"count must be from 0 to {len(self._tokens)}, but is {count}")
         length = len(self._tokens) - count
-        del self._tokens[length:], self._stands[length + 1 :]
+        kept = bisect.bisect_left(self._parsed, length, key=lambda entry: entry[0])
+        extra = len(self._parsed) - kept
+        del self._tokens[length:], self._states[length + 1 :], self._parsed[kept:]
         if self.phases:
             self.phases.rewind(count)
-        extra = len(self._parsed) - self._stands[-1].parsed
-        del self._parsed[self._stands[-1].parsed :]
         # llguidance cannot roll back a lexeme with stop= or max_tokens=, so parse the ids again.
         if self._parser.is_error() or not self._parser.rollback(extra):
             self._parser = self._replayed()
@@ -142,7 +147,7 @@ class GrammarMatcher:
     def copy(self) -> "GrammarMatcher":
         other = GrammarMatcher.__new__(GrammarMatcher)
         vars(other).update(vars(self), phases=self.phases and self.phases.copy())
-        for name in "_tokens", "_parsed", "_stands":
+        for name in "_tokens", "_parsed", "_states":
             setattr(other, name, getattr(self, name).copy())
         other._parser = self._parser.deep_copy()
         other._make_mask()
@@ -152,7 +157,7 @@ class GrammarMatcher:
         return {**vars(self), "_parser": None, "_mask": None, "_address": None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        if "_stands" in saved:
+        if "_states" in saved:
             vars(self).update(saved)
             self._parser = self._replayed()
             self._make_mask()
@@ -166,48 +171,40 @@ class GrammarMatcher:
         self._mask = np.zeros_like(self._compiled.first_mask)
         self._address = self._mask.ctypes.data  # which takes microseconds to ask for
 
-    def _is_in_thought(self) -> bool:
-        return self.phases is not None and self.phases.place.part == "thinking"
-
-    def _take(self, token: int) -> _Stand | None:
-        """Give the parser its share of the token. The result is None if it is not allowed."""
-        stand, free_text = self._stands[-1], self._free_text
+    def _take(self, token: int) -> _State | None:
+        """The state after a token, or None if it is not allowed. This moves the parser."""
+        state, free_text, phases = self._states[-1], self._free_text, self.phases
         if not 0 <= token < self._vocabulary.size:
             return None
-        if free_text and stand.tail == b"" and token not in free_text.notable:
-            return stand  # the token cannot begin a call, so nothing changes
+        if free_text and token not in free_text.notable and state.tail == b"":
+            return state  # the token cannot begin a call, so nothing changes
         is_end = token in self._vocabulary.end_tokens
-        if stand.is_over or self._is_in_thought():
-            return stand if is_end == stand.is_over else None
-        if self.phases and stand.opening is not None:
-            start = self.phases.markers.start
-            if token == start[stand.opening]:
-                return _Stand(opening=stand.opening + 1 if stand.opening + 1 < len(start) else None)
-            if stand.opening:
+        if state.is_over or (phases and phases.place.part == "thinking"):
+            return state if is_end == state.is_over else None
+        if phases and state.opening is not None:
+            start = phases.markers.start
+            if token == start[state.opening]:
+                return _State(opening=state.opening + 1 if state.opening + 1 < len(start) else None)
+            if state.opening:
                 return None
         if is_end:
-            return _Stand(stand.parsed, is_over=True) if self._parser.is_accepting() else None
+            return _OVER if self._parser.is_accepting() else None
         ids = [token]
-        if free_text and stand.tail is not None:
-            tail, ids = free_text.after(stand.tail, token)
+        if free_text and state.tail is not None:
+            tail, ids = free_text.after(state.tail, token)
             if not ids:
-                return _Stand(stand.parsed, tail)
-        if not self._parser.consume_tokens(ids):
-            return None
-        self._parsed += ids
+                return _State(tail)
+        for each in ids:
+            if not self._parser.consume_token(each):
+                return None
+            self._parsed.append((len(self._tokens), each))
         # Where there is free text, the parser takes any number of calls, so it accepts between two.
         is_free = free_text and self._parser.is_accepting() and not self._parser.is_stopped()
-        return _Stand(len(self._parsed), b"" if is_free else None)
-
-    def _follow(self, phases: Phases, token: int, stand: _Stand) -> None:
-        """Once the parser has the answer, nothing in it opens a thought."""
-        phases.take(token)
-        if stand.parsed and phases.place.part != "answer":
-            phases.place = phases.place._replace(part="answer", held="")
+        return _State(tail=b"") if is_free else _PARSING
 
     def _replayed(self) -> llguidance.LLMatcher:
         parser = self._compiled.parser.deep_copy()
-        for token in self._parsed:
+        for _, token in self._parsed:
             parser.consume_token(token)
         return parser
 
@@ -225,12 +222,10 @@ class GrammarMatcher:
 Matcher, Thinking = GrammarMatcher, ThoughtMarkers  # the names that stored pickles use
 
 
-def _fill(
-    mask: NDArray[np.int32], address: int, parser: llguidance.LLMatcher, vocabulary: Vocabulary
-) -> None:
-    """Where the grammar leaves no choice, llguidance allows only the token that encoding gives.
+def _fill(mask: Words, address: int, parser: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
+    """Write the parser's mask, and correct it where a forced text spells a special token.
 
-    If the text spells a special token, that is the one, though the parser takes only plain text.
+    llguidance then allows only that token, which its own parser refuses: it takes only plain text.
     """
     parser.unsafe_compute_mask_ptr(address, mask.nbytes)
     if np.count_nonzero(mask) > len(vocabulary.end_tokens) or parser.is_error():
@@ -240,14 +235,7 @@ def _fill(
     if vocabulary.tables.is_special_token(token) and not parser.validate_tokens([token]):
         forced = parser.compute_ff_bytes().decode(errors="ignore")
         if plain := vocabulary.tables.greedy_tokenize(forced)[:1]:
-            mask.fill(0)
-            _allow(mask, plain)
-
-
-def _allow(mask: NDArray[np.int32], ids: Sequence[int]) -> None:
-    words = mask.view(np.uint32)
-    for token in ids:
-        words[token >> 5] |= 1 << (token & 31)
+            mask[...] = of_ids(plain, len(mask))
 
 
 def _cause(parser: llguidance.LLMatcher) -> str:

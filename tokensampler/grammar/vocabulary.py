@@ -9,8 +9,8 @@ from typing import Protocol
 
 import llguidance
 import numpy as np
-from numpy.typing import NDArray
 
+from tokensampler.controls.bitmasks import Words, of_ids
 from tokensampler.typing import Tokenizer
 
 
@@ -47,12 +47,11 @@ class Vocabulary:
     def checked(self, name: str, ids: Iterable[int]) -> tuple[int, ...]:
         return _ids_below(self.size, name, ids)
 
-    def mask_without(self, ids: Iterable[int]) -> NDArray[np.int32]:
-        """The bitmask of all tokens but these."""
-        allowed = np.zeros(-(-self.size // 32) * 32, bool)
-        allowed[: self.size] = True
-        allowed[list(ids)] = False
-        return np.packbits(allowed, bitorder="little").view(np.int32)
+    def mask_without(self, ids: Iterable[int]) -> Words:
+        """The bitmask of all tokens but these. It is read-only, so requests can share it."""
+        mask = of_ids(np.delete(np.arange(self.size), list(ids)), (self.size + 31) // 32)
+        mask.flags.writeable = False
+        return mask
 
 
 @functools.lru_cache(maxsize=4)
