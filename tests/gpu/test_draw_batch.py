@@ -101,3 +101,14 @@ def test_a_bad_mask_on_the_gpu_fails_the_call_and_not_a_row(gpu):
     scores = to_gpu(gpu.name, SCORES[0, :1])
     with pytest.raises(TypeError, match="bitmask"):
         ts.draw_batch([generation], scores, mask=scores)
+
+
+def test_a_row_under_a_grammar_warns_of_nan_when_its_verdict_is_read(gpu):
+    sampler = ts.Sampler(seed=0, backend=gpu.name)
+    generations = [sampler.start(grammar=Refusing(allowed)) for allowed in ([1], [1, 2])]
+    scores = SCORES[0, :2].copy()
+    scores[1, 2] = np.nan
+    result = ts.draw_batch(generations, to_gpu(gpu.name, scores))
+    with pytest.warns(ts.InvalidScoresWarning, match="earlier call, row 1 .* NaN"):
+        assert result.errors == {}
+    assert [generation.tokens for generation in generations] == [[1], [1]]

@@ -19,6 +19,7 @@ from tokensampler.typing import Ids, Key, Mask
 
 Past: TypeAlias = Ids | Text | _core.History  # of one row, or as ids of each
 KEY_BITS = {"seed": 64, "stream": 32, "position": 64}
+_INT32 = np.dtype(np.int32)
 
 
 @dataclass(slots=True)
@@ -207,6 +208,8 @@ def _is_flat(ids: Any) -> bool:
 
 
 def bitmask(mask: Any) -> NDArray[np.int32]:
+    if type(mask) is np.ndarray and mask.dtype is _INT32 and mask.ndim:
+        return mask
     array = to_numpy(mask)
     if array.ndim == 0 or array.dtype not in (np.int32, np.uint32):
         raise TypeError(

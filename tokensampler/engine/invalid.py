@@ -15,6 +15,7 @@ from tokensampler.plan import Outcome, Status
 POLICIES = ("warn", "raise", "ignore")
 
 _GIVES_0 = ", which gives token 0"
+_EARLIER = "in an earlier call, "
 _FAULTS = {
     Status.NAN: "NaN, which counts as masked",
     Status.INFINITE: "+inf, of which the first wins",
@@ -63,6 +64,11 @@ class Watch:
                 raise error
             warn_of(status, (self,))
 
+    def see_in(self, row: int, status: int) -> None:
+        """The same for one row of the caller's scores that was drawn alone."""
+        if status:
+            self.see(_at_row(row, status))
+
     def error_for(self, status: Array) -> InvalidScoresError | None:
         """What to raise for a status on the host, if anything."""
         if not len(rows := np.flatnonzero(faults := status & self.fatal)):
@@ -76,7 +82,7 @@ class Watch:
         """The same for one row of a batch."""
         if not status & self.fatal:
             return None
-        return self.error_for(np.pad(np.array([status], np.uint8), (row, 0)))
+        return self.error_for(_at_row(row, status))
 
     def attend(self, outcome: Outcome) -> None:
         """Applies it to an outcome, which may be lazy. Only raising waits for the GPU."""
@@ -112,7 +118,15 @@ class Verdict(NamedTuple):
     errors: dict[int, Exception]
 
     def error(self) -> InvalidScoresError | None:
-        return self.watch.error_in(self.row, self.statuses.item(self.place))
+        """Waits for the status. Bad scores that do not fail the row get their warning here."""
+        if not (status := self.statuses.item(self.place)):
+            return None
+        warn_of(_at_row(self.row, status), (self.watch,), _EARLIER)
+        return self.watch.error_in(self.row, status)
+
+
+def _at_row(row: int, status: int) -> Array:
+    return np.pad(np.array([status], np.uint8), (row, 0))
 
 
 def as_one(errors: Mapping[int, Exception]) -> Exception:
@@ -142,10 +156,11 @@ def to_be_read(outcome: Outcome) -> LazyIds:
 def warn_later(outcome: Outcome, watches: Sequence[Watch]) -> None:
     """Keep a lazy status until it can be read without a wait, and warn of those that now can.
 
-    There is a watch for each row, or one for all. The first that may still warn keeps the status.
+    There is a watch for each row, or one for all. The first that may still warn keeps the status,
+    unless it can fail its row: then a `Verdict` reads the status anyway.
     """
     for keeper in watches:
-        if keeper._warning_left:
+        if keeper._warning_left and not keeper.fatal:
             break
     else:
         return
@@ -157,7 +172,7 @@ def warn_later(outcome: Outcome, watches: Sequence[Watch]) -> None:
         backlog = keeper._backlogs[type(status)] = _gpu_framework(status).backlog()
     outcome.token, faults = backlog.exchange(outcome.token, status, watches, outcome.receipt)
     for earlier, owners in faults:
-        warn_of(earlier, owners, "in an earlier call, ")
+        warn_of(earlier, owners, _EARLIER)
 
 
 def warn_of(status: Array, watches: Sequence[Watch], when: str = "") -> None:
