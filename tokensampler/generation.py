@@ -226,7 +226,7 @@ class Generation:
         if type(start) is not int or start < 0:
             start = LENGTH.check("start", start)
         compares = not is_lazy and (type(ids) not in (list, tuple) or bool(ids))
-        if compares or start == track.position:
+        if compares or start >= track.position:
             track.settle()
         if not isinstance(start, int) or start > track.position:
             raise ValueError(
@@ -368,14 +368,15 @@ class Generation:
         }
         for i in range(len(draft) + 1):
             row = part_of(scores, np.s_[i : i + 1])
+            request, engine = self._request(row, checked_framework(row), None, i), self._engine
             if draft_scores is None or i == len(draft):
-                token = to_numpy(self.step(row)).item()
+                outcome = drafts.outcome_of_row(engine, request, i)
+                token, state = to_numpy(outcome.token).item(), outcome.state
             else:
-                request, engine = self._request_for_one(row, None), self._engine
                 proposed = part_of(draft_scores, np.s_[i : i + 1])
                 token, state, draft_states[engine] = drafts.accept_or_redraw(
-                    engine, request, draft[i], proposed, draft_states[engine]
+                    engine, request, i, draft[i], proposed, draft_states[engine]
                 )
-                self._keep(token, state)
+            self._keep(token, state)
             if i == len(draft) or token != draft[i]:
                 return

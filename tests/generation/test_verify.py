@@ -111,3 +111,14 @@ def test_what_is_refused_changes_nothing(backend, arguments, message):
     with pytest.raises(ValueError, match=message):
         generation.verify(*arguments[:2], draft_scores=(*arguments, None)[2])
     assert (generation.tokens, generation.position) == ([], 0)
+
+
+@pytest.mark.parametrize("by_rejection", [False, True])
+@pytest.mark.parametrize("stages", [[], [ts.RepetitionLimit(3, [0])]], ids=["plain", "control"])
+def test_bad_scores_are_reported_under_their_own_row(stages, by_rejection):
+    scores = np.float32([[0, 1], [1, np.nan], [0, 1]])
+    others = np.nan_to_num(scores[:2]) if by_rejection else None
+    generation = ts.Sampler(stages=[*stages, ts.TopK(1)], seed=1, on_invalid="raise").start()
+    with pytest.raises(ts.InvalidScoresError, match="row 1 ") as caught:
+        generation.verify([1, 0], scores, draft_scores=others)
+    assert caught.value.rows == (1,)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokensampler import _core
-from tokensampler.arrays import Array, adopted, framework_of, part_of
+from tokensampler.arrays import Array, adopted, framework_of, part_of, to_numpy
 from tokensampler.backends.request import Request
 from tokensampler.backends.text import Text
 from tokensampler.engine.engine import Engine, new_request
-from tokensampler.plan import Want
+from tokensampler.plan import Outcome, Want
 from tokensampler.reference.rejection import accept_or_redraw as by_rejection
 
 _WEIGHTS = Want(mass=True, weights=True)
@@ -43,15 +43,27 @@ def matching(
         yield outcome.token[i], None if outcome.state is None else outcome.state[i]
 
 
+def outcome_of_row(engine: Engine, request: Request, row: int, want: Want | None = None) -> Outcome:
+    """`Engine.run` for one position, whose bad scores are reported under this row's number."""
+    outcome = engine.outcome(request, want)
+    engine.watch.see_in(row, to_numpy(outcome.status).item())
+    return outcome
+
+
 def accept_or_redraw(
-    engine: Engine, request: Request, drafted: int, draft_scores: Array, draft_state: float | None
+    engine: Engine,
+    request: Request,
+    row: int,
+    drafted: int,
+    draft_scores: Array,
+    draft_state: float | None,
 ) -> tuple[int, Array, float | None]:
     """One position of rejection sampling: the token, the state after it, and the draft's state."""
     engine, request = engine.on_host(), dataclasses.replace(request, given=drafted)
     of_draft = dataclasses.replace(
         request, scores=draft_scores, framework=framework_of(draft_scores), state=draft_state
     )
-    target = engine.run(request, _WEIGHTS)
+    target = outcome_of_row(engine, request, row, _WEIGHTS)
     draft = engine.outcome(of_draft, _WEIGHTS)
     if not draft.weight.item():
         raise ValueError(
