@@ -2,15 +2,15 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import generate_step, maybe_quantize_kv_cache, speculative_generate_step
+from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 from tokensampler.mlx_lm.bridge import Bridge
-from tokensampler.server.model.cache import Layers, PromptCache
+from tokensampler.server.model.cache import Layers, PromptCache, fill
 from tokensampler.server.model.choice import ChoiceLane
 from tokensampler.server.model.models import Loaded
 from tokensampler.server.model.task import Task
@@ -23,8 +23,6 @@ class Alone:
         self._task, self._model, self._cache = task, model, cache
         self._target, self._draft = model.provider.model, model.provider.draft_model
         self._bridge = Bridge()
-        names = "kv_bits", "kv_group_size", "quantized_kv_start"
-        self._quantising = {name: getattr(model.flags, name) for name in names}
 
     def steps(self) -> Generator[None, None, None]:
         for index in range(len(self._task.prompts)):
@@ -35,60 +33,48 @@ class Alone:
         key = prompt.images.cache_key if prompt.images else prompt.ids
         layers, cached = self._cache.fetch(self._model.key, key)
         task.cached_tokens += cached
-        rest = mx.array(prompt.ids[cached:])
+        rest = prompt.ids[cached:]
         embeddings = None
         if prompt.images:
             seen = sum(start < cached for start in prompt.images.starts)
             if pixel_values := prompt.images.pixel_values[seen:]:
-                embeddings = self._target.embed_inputs(rest, pixel_values=pixel_values)
+                embeddings = self._target.embed_inputs(mx.array(rest), pixel_values=pixel_values)
 
         if layers is None:
             layers = make_prompt_cache(self._target)
             layers += [] if self._draft is None else make_prompt_cache(self._draft)
         split = len(layers if self._draft is None else self._target.layers)
         target_layers, draft_layers = layers[:split], layers[split:]
-        if self._draft is not None:
-            yield from self._read(self._draft, draft_layers, rest, None)
-        yield from self._read(self._target, target_layers, rest, embeddings)
+        readers = [] if self._draft is None else [(draft_layers, self._draft)]
+        for reader in [*readers, (target_layers, self._target)]:
+            for done in fill(*reader, rest, range(len(rest) - 1), self._model.flags, embeddings):
+                task.report_progress(done, len(rest))
+                yield
 
         for sample in range(task.n):
             layers = target_layers + draft_layers
             if sample < task.n - 1:
                 layers = copy.deepcopy(layers)
             choice, written = task.start(self._bridge, index, sample), []
-            loop = self._loop(choice, layers, rest[-1:], embeddings)
+            loop = self._loop(choice, layers, mx.array(rest[-1:]), embeddings)
             with contextlib.closing(loop):
                 for token, *_ in loop:
                     written.append(token)
                     if task.write(choice, token):
                         break
                     yield
-            if self._draft is not None and self._quantising["kv_bits"] is not None:
+            if self._draft is not None and self._model.flags.kv_bits is not None:
                 written = []  # the loop may have gone on in quantised layers that it keeps hidden
             self._cache.keep(self._model.key, key + written, layers)
             self._cache.make_room(0)
-            yield
-
-    def _read(
-        self, model: Callable[..., object], layers: Layers, ids: mx.array, embeddings: mx.array
-    ) -> Iterator[None]:
-        """Fill the layers with all ids but the last, in the parts that mlx-lm's loops use."""
-        size, total = self._model.flags.prefill_step_size, ids.size - 1
-        for start in range(0, total, size):
-            part = slice(start, min(start + size, total))
-            inputs = {} if embeddings is None else {"input_embeddings": embeddings[None, part]}
-            model(ids[None, part], cache=layers, **inputs)
-            maybe_quantize_kv_cache(layers, **self._quantising)
-            mx.eval([layer.state for layer in layers])
-            mx.clear_cache()
-            self._task.report_progress(part.stop, ids.size)
             yield
 
     def _loop(
         self, choice: ChoiceLane, layers: Layers, last: mx.array, embeddings: mx.array
     ) -> Any:
         """mlx-lm's generator of tokens, from the prompt's last."""
-        options = self._quantising | {
+        quantising = "kv_bits", "kv_group_size", "quantized_kv_start"
+        options = {name: getattr(self._model.flags, name) for name in quantising} | {
             "stream": mx.default_stream(mx.default_device()),
             "max_tokens": self._task.limit,
             "logits_processors": [choice.process],

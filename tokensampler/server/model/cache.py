@@ -1,8 +1,11 @@
-"""mlx-lm's prompt cache, mended so that a hit gives the scores that a miss would."""
+"""The layers' caches: filling them with a prompt, and keeping them for later requests."""
 
+import argparse
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import mlx.core as mx
+from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import LRUPromptCache, can_trim_prompt_cache
 
 from tokensampler.server.model.models import ModelKey
@@ -10,7 +13,30 @@ from tokensampler.server.model.models import ModelKey
 Layers: TypeAlias = list[Any]  # a cache for each layer of the model, then of the draft model
 
 
+def fill(
+    layers: Layers,
+    model: Callable[..., object],
+    ids: list[int],
+    span: range,
+    flags: argparse.Namespace,
+    embeddings: mx.array | None = None,
+) -> Iterator[int]:
+    """Read a span of the ids in the parts that mlx-lm's loops use, and yield where each ends."""
+    for start in span[:: flags.prefill_step_size]:
+        end = min(start + flags.prefill_step_size, span.stop)
+        inputs = {} if embeddings is None else {"input_embeddings": embeddings[None, start:end]}
+        model(mx.array(ids[start:end])[None], cache=layers, **inputs)
+        maybe_quantize_kv_cache(
+            layers, flags.quantized_kv_start, flags.kv_group_size, flags.kv_bits
+        )
+        mx.eval([layer.state for layer in layers])
+        mx.clear_cache()
+        yield end
+
+
 class PromptCache:
+    """mlx-lm's prompt cache, mended so that a hit gives the scores that a miss would."""
+
     def __init__(self, most_entries: int, most_bytes: int | None) -> None:
         self._cache = LRUPromptCache(most_entries)
         self._most_bytes = most_bytes

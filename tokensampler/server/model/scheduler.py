@@ -139,7 +139,7 @@ class Scheduler:
             if self._alone is not None:
                 next(self._alone, None)
             elif self._batch is not None:
-                self._batch.step()
+                self._batch.step(expects_more=bool(self._preparing))
         except Exception as error:
             if not isinstance(error, ApiError):
                 log.exception("Generation failed, and starts over without the running requests")

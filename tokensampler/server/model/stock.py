@@ -6,6 +6,7 @@ One thing here is private to mlx-lm: `ResponseGenerator._tokenize`, which applie
 import argparse
 import importlib.util
 import inspect
+import itertools
 import operator
 import types
 from typing import Any, NamedTuple, Protocol
@@ -51,6 +52,15 @@ class Prompt(NamedTuple):
     segment_kinds: list[str]
     state: str  # of mlx-lm's TextStateMachine, at the end of the prompt
     images: Images | None
+
+    def segments_after(self, cached: int) -> list[tuple[int, int, str]]:
+        """The start, end and kind of what is left of each segment."""
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(len, self.segments))])
+        return [
+            (max(start, cached), end, kind)
+            for (start, end), kind in zip(bounds, self.segment_kinds, strict=True)
+            if max(start, cached) < end
+        ]
 
 
 def moved_names() -> list[str]:
