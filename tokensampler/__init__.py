@@ -6,6 +6,7 @@ a program at once, and must not load NumPy before that program has set its envir
 
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
+from sys import _getframe
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -30,10 +31,11 @@ else:
         return globals()
 
     def __getattr__(name: str) -> object:
-        # `from tokensampler import stages` asks here first, in the middle of another module's
-        # import. Loading everything then would be circular, so the import system is left to it.
-        is_module = name != "typing" and name.isidentifier() and _find_spec(f"{__name__}.{name}")
-        if is_module or name not in _loaded():
+        # For `from tokensampler import stages`, importlib asks here first, in the middle of another
+        # of our modules' import. Loading everything then would be circular, so it is told to import
+        # that module by itself.
+        is_importing = _getframe(1).f_globals.get("__name__") == "importlib._bootstrap"
+        if (is_importing and _find_spec(f"{__name__}.{name}")) or name not in _loaded():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals()[name]
 
