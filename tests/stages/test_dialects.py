@@ -175,6 +175,15 @@ def test_a_setting_that_needs_a_tokenizer_says_so(dialect, settings):
         read(settings, dialect)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("number", [np.float32, np.float16, np.array])
+def test_numpy_s_numbers_mean_what_python_s_do(dialect, number):
+    for settings in {"temperature": 0}, OFF | {"temperature": 0.5}, OFF | {"top_p": 0.5}:
+        given = {name: number(value) for name, value in settings.items()}
+        assert read(given, dialect).stages == read(settings, dialect).stages
+
+
 def test_a_text_that_is_repeated_is_looked_up_once():
     tokenizer = Bytes()
     settings = {"dry_multiplier": 1, "dry_sequence_breakers": ["e"] * 64}

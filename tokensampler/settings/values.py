@@ -52,7 +52,7 @@ def whole(value: Any, depth: int = 3) -> Any:
 
 
 def plain_copy(value: Any) -> Any:
-    """A copy of a keyword's value that holds no array, for `Sampler.replace` to use again."""
+    """A copy of a setting's value, with Python's numbers and lists in place of any framework's."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
