@@ -81,6 +81,16 @@ def test_a_missing_target_is_one_line(python, target):
     assert errors.count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [("python3", "leave out python"), (sys.executable, "a binary file")],
+    ids=["name", "path"],
+)
+def test_the_interpreter_is_no_target(python, target, cause):
+    status, _, errors = python(*RUN, target, "-m", "json.tool")
+    assert (status, errors.count("\n"), cause in errors) == (2, 1, True)
+
+
 def test_a_target_that_lacks_a_dependency_is_not_called_missing(python, write):
     write("package/__init__.py", "import absent")
     status, _, errors = python(*RUN, "package.inner")

@@ -14,6 +14,7 @@ from tests.grammar.texts import PERSON
 from tests.mlx_lm.loops import expected, text_of
 from tests.mlx_lm.test_cli import CHAT, assert_one_line, run  # noqa: F401
 from tests.support.tiny_models import EOS, save_tiny_llama, tiny_llama, tiny_tokenizer
+from tokensampler import backends
 from tokensampler.terminal import escape_controls
 
 LENGTH = 12
@@ -99,6 +100,11 @@ def test_each_kind_of_flag(generate, text, flags, keywords):
 )
 def test_a_bad_flag_is_named_before_the_model_is_loaded(generate, tmp_path, flags):
     assert_one_line(generate("hello", "--model", tmp_path, *flags.split()), flags.split("=")[0])
+
+
+def test_a_back_end_that_the_machine_lacks_is_one_line(generate, monkeypatch):
+    monkeypatch.setattr(backends.CUDA, "available", lambda: False)
+    assert_one_line(generate("hello", "--backend=cuda"), "--backend", "NVIDIA")
 
 
 def test_flags_for_dry_and_the_controls(generate, text, lm):

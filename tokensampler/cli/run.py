@@ -12,6 +12,7 @@ import glob
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
@@ -43,7 +44,8 @@ def run(args: argparse.Namespace) -> NoReturn:
     sys.argv = [target, *args.other_flags]
     program = _script(target) or _entry_point(target) or _module(target)
     if program is None:
-        _refuse(f"there is no script, console entry point or module {target!r:.200}")
+        hint = "leave out python and its -m: " if re.fullmatch(r"python[\d.]*", target) else ""
+        _refuse(f"{hint}there is no script, console entry point or module {target!r:.200}")
     sys.exit(program())
 
 
@@ -64,6 +66,8 @@ def _script(target: str) -> Program | None:
         source = loader.get_data(path)
     except OSError as error:
         _refuse(f"cannot read the script ({error})")
+    if b"\0" in source:
+        _refuse(f"TARGET must be a Python program, but {target!r:.200} is a binary file")
     return functools.partial(_run_as_main, module, loader.source_to_code(source, path))
 
 

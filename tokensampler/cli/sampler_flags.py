@@ -105,7 +105,7 @@ def check(args: argparse.Namespace) -> None:
     for name, value in _keywords(args).items():
         try:
             Sampler(**{"end_tokens": [0], name: value})
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:  # the last for a missing GPU
             raise CommandError(f"{_flag(name)}: {error}") from error
     try:
         Settings.read(_more(args), _with_more(GENERATION_CONFIG))
