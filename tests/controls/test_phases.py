@@ -60,7 +60,8 @@ def test_gpt_oss_thinks_until_its_final_channel():
     assert after(thought, prompt, tokenizer).phase == "thinking"
     assert after(thought + final, prompt, tokenizer).phase == "answer"
     assert after(final, prompt, tokenizer).place.part == "answer"
-    assert after(thought + "<|channel|>commentary to=f", prompt, tokenizer).place.call
+    call = thought + "<|channel|>commentary to=f<|message|>{}<|call|><|start|>assistant"
+    assert after("<|channel|>analysis<|message|>", prompt + call, tokenizer).phase == "thinking"
 
 
 @pytest.mark.parametrize("are_texts", [True, False])

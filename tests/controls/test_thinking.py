@@ -42,6 +42,30 @@ def test_a_call_is_finished_and_no_other_begun():
     assert written(budgeted(4), f"hm{call}{call}") == f"hm{call}</think><end>"
 
 
+@pytest.mark.parametrize(
+    ("tokens", "thought", "call"),
+    [
+        (
+            ["<|end|>", "<|channel|>", "<|call|>"],
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary",
+            " to=f<|message|>",
+        ),
+        (
+            ["<|eom|>"],
+            "to=self<|message|><atem:function_calls>?<|eom|><|start|>assistant to=f"
+            "<|message|><atem:function_calls>",
+            "",
+        ),
+    ],
+    ids=["gpt-oss", "Muse"],
+)
+def test_a_call_in_a_message_of_its_own_ends_the_thought(tokens, thought, call):
+    tokenizer = with_tokens(special=["<|start|>", "<|message|>", *tokens])
+    sampler, call = budgeted(70, tokenizer=tokenizer), call + "a" * 600
+    text = written(sampler, thought, call, "<|start|>assistant", limit=800, tokenizer=tokenizer)
+    assert text == f"{thought}{call}<end>"
+
+
 def test_what_never_ends_does_not_defeat_the_budget():
     endless = run(budgeted(4), "<tool_call>" + "a" * 600, limit=600)
     assert endless.tokens.index(END) == 4 + 512

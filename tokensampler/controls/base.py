@@ -37,7 +37,7 @@ class Control(Stage):
 
 
 class NoTokenizer:
-    """Stands in while a control's data is checked. It spends one id on a text of any length."""
+    """Stands in while a control's data is checked. It encodes any text as a single id."""
 
     def __len__(self) -> int:
         return 0

@@ -41,9 +41,8 @@ class RepetitionLimit(Control):
         ids = token_ids("RepetitionLimit's end_tokens", listed)
         if not ids:
             raise ValueError("RepetitionLimit's end_tokens must hold a token id, but is empty")
-        self._set(
-            "end_tokens", tuple(sorted(ids) if isinstance(given, set) else dict.fromkeys(ids))
-        )
+        in_order = sorted(ids) if isinstance(given, set | frozenset) else dict.fromkeys(ids)
+        self._set("end_tokens", tuple(in_order))
 
     def _first_search(self) -> tuple[slice, int, int]:
         """An end of the text, and the bounds within which it occurs again if there is a loop."""

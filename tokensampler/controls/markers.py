@@ -11,7 +11,7 @@ from tokensampler.typing import Tokenizer
 Marker: TypeAlias = str | int | Sequence[int]
 
 # The tokens by which a family is known, and its markers. Where a thought is a message of its own,
-# it lasts until the answer's message has begun.
+# it lasts until the answer's message has begun, or a call's, which the third text starts.
 _THOUGHTS = {
     "<think> </think>": ("<think>", "</think>"),
     "<longcat_think> </longcat_think>": ("<longcat_think>", "</longcat_think>"),
@@ -21,10 +21,12 @@ _THOUGHTS = {
     "<|start|> <|message|> <|eom|>": (
         "to=self<|message|>",
         "<|eom|><|start|>assistant to=user<|message|>",
+        "<|message|><atem:function_calls>",
     ),
     "<|start|> <|message|> <|end|> <|channel|>": (
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant<|channel|>final<|message|>",
+        "<|channel|>commentary",
     ),
     "<seed:think> </seed:think>": ("<seed:think>", "</seed:think>"),
     "[THINK] [/THINK]": ("[THINK]", "[/THINK]"),
@@ -57,6 +59,7 @@ class Markers:
     Attributes:
         header: what the chat template writes before the assistant's turn.
         are_texts: whether a start or an end of several tokens counts in any other split too.
+        call_message: the start of a call that is a message of its own, and so ends the thought.
     """
 
     start: tuple[int, ...]
@@ -66,6 +69,7 @@ class Markers:
     header: bytes = b""
     are_texts: bool = False
     spelling: Spelling | None = None
+    call_message: tuple[int, ...] = ()
 
 
 def markers_of(
@@ -86,13 +90,13 @@ def markers_of(
     if given is not None and (not isinstance(given, tuple | list) or len(given) != 2):
         raise TypeError(f"{name} must be (start, end), as texts or ids, but is {given!r:.60}")
     thought = _own_thought(tokenizer, spelling) if given is None else given
-    start, end = map(ids_of, thought) if thought else ((), ())
+    start, end, message = [*map(ids_of, thought), (), (), ()][:3]
     if thought and start == end:
         raise ValueError(f"{name} must have a start and an end that differ, but both are {end}")
     call_start, call_end = (ids_of(text) if text else () for text in _call(tokenizer, spelling))
     header = _header(tokenizer, b"".join(spelling[token] for token in start).strip())
     are_texts = all(isinstance(marker, str) for marker in thought)
-    return Markers(start, end, call_start, call_end, header, are_texts, spelling)
+    return Markers(start, end, call_start, call_end, header, are_texts, spelling, message)
 
 
 def check_text(name: str, text: str) -> str:

@@ -105,14 +105,15 @@ class _Reader:
         self._spelling = spelling = markers.spelling
         self._tokens = spelling.tokens if spelling else ()
         self._header = markers.header.decode("latin-1")
-        each = markers.start, markers.end, markers.call_start, markers.call_end
+        calls = markers.call_start, markers.call_end, markers.call_message
+        each = markers.start, markers.end, *calls
         self._own: dict[int, str] = {}
-        for ids, is_text in zip(each, [markers.are_texts] * 2 + [True] * 2, strict=True):
+        for ids, is_text in zip(each, [markers.are_texts] * 2 + [True] * 3, strict=True):
             text = self._text(ids)
             if len(ids) == 1 or not is_text or _UNKNOWN in text or not text.strip(_SPACE):
                 self._own |= {token: chr(256 + i) for i, token in enumerate([*self._own, *ids])}
         # Encoding a marker may have put a space before it.
-        self._start, self._end, self._call_start, self._call_end = (
+        self._start, self._end, self._call_start, self._call_end, self._call_message = (
             self._text(ids).lstrip(_SPACE) for ids in each
         )
         # gpt-oss may name its answer's type before the end's last token: "final <|constrain|>json".
@@ -122,7 +123,8 @@ class _Reader:
         self._before_type = self._end.removesuffix(last) if has_types and is_header else ""
         self._turn_ends = spelling.special.difference(*each) if spelling else frozenset()
         # The tokens that can begin a marker after the opening, or that leave a character open.
-        initials = (self._end[:1] + self._call_start[:1]).encode("latin-1", "ignore")
+        firsts = self._end[:1] + self._call_start[:1] + self._call_message[:1]
+        initials = firsts.encode("latin-1", "ignore")
         self.notable = frozenset(self._own) | {
             token
             for token, spelled in enumerate(self._tokens)
@@ -138,11 +140,11 @@ class _Reader:
         texts = list(map(self._symbols, prompt[turn:])) if self._start else []
         text = "".join(texts)
         rest = text
-        for closer in filter(None, [self._end, self._header]):
+        for closer in filter(None, [self._end, self._call_message, self._header]):
             rest = rest.rpartition(closer)[2]
         if texts and self._start in rest:
             offset = text.index(self._start, len(text) - len(rest))
-        elif self._spelling and (held := _beginning(rest, [self._start])):
+        elif self._spelling and (held := marker_beginning(rest, [self._start])):
             offset = len(text) - len(held)
         else:
             return opening
@@ -173,19 +175,20 @@ class _Reader:
         if place.part == "opening":
             return self._read_opening(place, new, index)
         text = place.held + new
-        end = self._end if place.part == "thinking" else ""
-        is_at_type = end and place.held and place.held == self._before_type
-        if is_at_type and not end.startswith(text[: len(end)]):
+        ends = [self._end, self._call_message] if place.part == "thinking" else []
+        is_at_type = ends and place.held and place.held == self._before_type
+        if is_at_type and not self._end.startswith(text[: len(self._end)]):
             return place
-        watched = [m for m in (end, self._call_end if place.call else self._call_start) if m]
+        watched = [m for m in (*ends, self._call_end if place.call else self._call_start) if m]
         found = [(text.index(marker) + len(marker), marker) for marker in watched if marker in text]
-        stop, marker = min(found, default=(len(text), None))
+        stop, marker = min(found, key=lambda each: each[0], default=(len(text), None))
         call = place.call and _in_call(place.call, text[len(place.held) : stop])
         if marker is None:
-            return place._replace(held=_beginning(text, watched), call=call)
-        if marker == end:  # even in a call, which may be only a mention of one
+            return place._replace(held=marker_beginning(text, watched), call=call)
+        if marker in ends:  # even in a call, which may be only a mention of one
             thought = place.thought[0], index + 1
-            place, call = place._replace(part="opening", since=index + 1, thought=thought), ""
+            place = place._replace(part="opening", since=index + 1, thought=thought)
+            call = "" if marker == self._end else "new"
         elif call not in ("string", "escape"):  # in a JSON string, a call's end is text
             call = "" if call else "new"
         return self._read(place._replace(held="", call=call), text[stop:], index)
@@ -208,13 +211,16 @@ class _Reader:
 _shared_reader = functools.lru_cache(maxsize=8)(_Reader)
 
 
-def _beginning(text: str, markers: Sequence[str]) -> str:
+def marker_beginning(text: str, markers: Sequence[str]) -> str:
     """The longest end of the text that one of the markers starts with."""
-    longest = max(map(len, markers), default=0)
-    for start in range(max(len(text) - longest + 1, 0), len(text)):
-        if any(marker.startswith(text[start:]) for marker in markers):
-            return text[start:]
-    return ""
+    longest = ""
+    for marker in markers:
+        start = text.find(marker[:1], -len(marker))
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[:1], start + 1)
+        if 0 <= start < len(text) - len(longest):
+            longest = text[start:]
+    return longest
 
 
 def _in_call(call: str, text: str) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from tokensampler.controls.phases import marker_beginning
 from tokensampler.replies.calls import OpenValueError, ToolCall, as_calls, read_calls
 from tokensampler.replies.formats import CallFormat
 from tokensampler.replies.validity import JsonObject, fits
@@ -69,7 +70,7 @@ class CallFinder:
                 self._held, self.in_call = self._held[stop:], False
             text, marker, rest = self._held.partition(rules.start)
             if not marker:
-                cut = len(text) - _overlap(text, rules.start)
+                cut = len(text) - len(marker_beginning(text, [rules.start]))
                 text, rest = text[:cut], text[cut:]
             if rules.only_first and text.strip():
                 self._rules, self._held, text = None, "", self._held
@@ -78,14 +79,6 @@ class CallFinder:
             self._held, self.in_call = rest, bool(marker)
             if not marker:
                 return found
-
-
-def _overlap(text: str, marker: str) -> int:
-    """How many of the text's last characters the marker starts with."""
-    start = text.rfind(marker[0], -len(marker))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.rfind(marker[0], -len(marker), start)
-    return len(text) - start if start >= 0 else 0
 
 
 def _outcome(

@@ -38,7 +38,9 @@ class PartSorter:
         if self.part == before:
             return [] if self._phases.place.held else self.flush()
         head, marker, rest = "".join(self._held).partition(self._markers[self.part])
-        if before == "thinking":
+        if before == "thinking" and not marker and self._phases.place.call:
+            head, rest = "", head  # a call's own message has ended the thought
+        elif before == "thinking":
             ends = itertools.accumulate(map(len, self._held[:-1]))
             self.thought_tokens += sum(end <= len(head) for end in ends)
         self._held = []
