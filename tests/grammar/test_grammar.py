@@ -49,6 +49,19 @@ def test_a_pydantic_model(tokenizer):
     assert {point.shown for point in points} == {True, False, None}
 
 
+def test_a_model_s_set_is_a_list_unless_it_needs_several_items(tokenizer):
+    def model(fewest):
+        return pydantic.create_model("M", a=(set[bool], pydantic.Field(min_length=fewest)))
+
+    grammar = Grammar.json_schema(model(1), tokenizer)
+    assert [accepts(grammar, text) for text in ('{"a": [true, true]}', '{"a": []}')] == [
+        True,
+        False,
+    ]
+    with pytest.raises(ValueError, match="uniqueItems"):
+        Grammar.json_schema(model(2), tokenizer)
+
+
 def test_a_schema_can_ask_for_free_whitespace(tokenizer):
     text = '{\n  "name": "a",\n  "age": 3\n}'
     assert not accepts(Grammar.json_schema(PERSON, tokenizer), text)

@@ -172,6 +172,7 @@ def test_a_reply_is_read_into_its_parts(family):
     assert takes(grammar, ids, prompt=[THINK])
     reply = grammar.read([*ids, EOS, 10**6], prompt=[THINK])
     assert reply == ("why", "so <think> then", [("say", {"text": value}, None)] * 2)
+    assert grammar.read(np.array([ids]), prompt=np.array([[*b"hi", THINK]])) == reply
     cut = call[: len(call) // 2]
     assert grammar.read(np.array(cut)) == ("", tokenizer.decode(cut), [])
 
@@ -181,7 +182,7 @@ def test_a_marker_in_the_answer_s_json_is_text():
     grammar = Grammar.tools(SAY, tokenizer, answer=TEXT)
     text = json.dumps("<tool_call>{}</tool_call>")
     assert takes(grammar, text.encode())
-    assert grammar.read(text.encode()) == ("", text, [])
+    assert grammar.read([*text.encode()]) == ("", text, [])
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
@@ -299,6 +300,26 @@ def test_a_dict_whose_keys_are_listed(family, call):
         assert takes(grammar, ids)
         assert grammar.read(ids).calls[0].arguments == {"v": {key: {"a": 1}}}
     assert not takes(grammar, tokenizer.encode(call % "K"))
+
+
+@pytest.mark.parametrize("family", ["json_tools", "mistral_args", "qwen3_coder", "gemma4"])
+def test_tools_as_generators_of_schemas_write_them(family):
+    parameters = record(
+        record={"type": "object", "propertyNames": TEXT, "additionalProperties": {"const": 1}},
+        optional={"anyOf": [{"not": {}}, {"type": "boolean"}]},
+        pair={"type": "array", "items": [INTEGER, {"const": "é"}], "additionalItems": False},
+        long={**INTEGER, "minimum": -(2**63), "maximum": 2**63 - 1},
+        double={"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
+        größen={"type": "array", "uniqueItems": False, "maxItems": 1, "items": INTEGER},
+    )
+    tokenizer, name = tokenizer_for(family), "files/v2:read"
+    tools = [tool(name, parameters), tool("go", {"properties": None, "required": None})]
+    grammar = Grammar.tools(tools, tokenizer, required=True, parallel=False)
+    replies = (random_reply(grammar, tokenizer, FORMATS[family], seed) for seed in range(8))
+    calls = [grammar.read(ids).calls[0] for ids in replies if ids]
+    assert {call.name for call in calls} == {name, "go"}
+    for call in calls:
+        jsonschema.Draft7Validator(parameters if call.name == name else {}).validate(call.arguments)
 
 
 def test_listed_keys_cannot_multiply_a_schema_past_its_limit():

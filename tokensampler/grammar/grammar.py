@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import llguidance
 
-from tokensampler.controls.markers import Markers, check_text, markers_of
+from tokensampler.controls.markers import Marker, Markers, check_text, markers_of
 from tokensampler.controls.phases import Phases
 from tokensampler.controls.spelling import spelling_of
 from tokensampler.grammar import schema as schemas
@@ -18,15 +18,15 @@ from tokensampler.grammar.lark import Lark, quoted
 from tokensampler.grammar.matcher import Compiled, GrammarMatcher, ThoughtMarkers
 from tokensampler.grammar.schema import RECURSION_LIMIT, Schema, check_size
 from tokensampler.grammar.tools import calls_rule, check_each, parameters_of, reply_rule
-from tokensampler.grammar.vocabulary import FastTokenizer, Vocabulary, vocabulary_of
+from tokensampler.grammar.vocabulary import FastTokenizer, Vocabulary, ids_below, vocabulary_of
 from tokensampler.replies.calls import ToolCall
 from tokensampler.replies.finder import CallFinder, CallRules
 from tokensampler.replies.formats import call_format
 from tokensampler.replies.parts import PartSorter
 from tokensampler.replies.validity import JsonObject
+from tokensampler.stages.settings import prompt_ids
 
 EndTokens: TypeAlias = int | Iterable[int] | None
-Marker: TypeAlias = str | Sequence[int]
 Thought: TypeAlias = bool | tuple[Marker, Marker]
 
 
@@ -96,9 +96,6 @@ class Grammar:
         text = _checked("schema", schemas.schema_text(schema, max_digits))
         try:
             definition = llguidance.LLMatcher.grammar_from_json_schema(text, schemas.SPACING)
-        except ValueError as error:
-            raise ValueError(f"this schema cannot be compiled: {error}") from None
-        try:
             return cls("schema", definition, tokenizer, end_tokens, thinking)
         except ValueError:
             _check_schema("this schema", json.loads(text))
@@ -142,9 +139,8 @@ class Grammar:
             schemas.check_ends(schema)
             answer_rule = None if required else lark.json(schema)
         is_free = not required and answer is None
-        if is_free:
-            start = block + ("*" if parallel else "?")
-        else:
+        start = f"{block}{'*' if parallel else '?'}"
+        if not is_free:
             start = reply_rule(block, form, parallel, answer_rule)
         try:
             grammar = cls("list of tools", lark.definition(start), tokenizer, end_tokens, thinking)
@@ -231,27 +227,21 @@ class Grammar:
         It reads up to the first end token. A call that was cut short is left in the content.
         """
         vocabulary, markers = self._compiled.vocabulary, self._markers
-        spell, decoder = (
-            vocabulary.tables.decode_bytes,
-            codecs.getincrementaldecoder("utf-8")("replace"),
-        )
-        texts = [spell(list(each)).decode(errors="replace") for each in self.thinking or ((), ())]
-        sorter = PartSorter(Phases(markers, list(map(int, prompt))) if markers else None, *texts)
+        spell = vocabulary.tables.decode_bytes
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        start, end = (spell(list(x)).decode(errors="replace") for x in self.thinking or ((), ()))
+        sorter = PartSorter(markers and Phases(markers, prompt_ids(prompt) or ()), start, end)
+        reply = takewhile(lambda token: token not in self.end_tokens, prompt_ids(ids, "ids") or ())
         pieces = []
-        for token in vocabulary.checked(
-            "ids", takewhile(lambda token: token not in self.end_tokens, ids)
-        ):
+        for token in ids_below(vocabulary.size, "ids", reply):
             pieces += sorter.add(token, decoder.decode(spell([token])))
         pieces += [*sorter.flush(), (sorter.part, decoder.decode(b"", final=True))]
-        reasoning, answer = (
-            "".join(t for p, t in pieces if p == part) for part in ("thinking", "answer")
-        )
+        reasoning = "".join(text for part, text in pieces if part == "thinking")
         finder = CallFinder(self._calls)
-        found = finder.add(answer) + finder.finish(is_cut=True)
+        found = finder.add("".join(text for part, text in pieces if part == "answer"))
+        found += finder.finish(is_cut=True)
         content = "".join(each for each in found if isinstance(each, str))
-        return ParsedReply(
-            reasoning, content, [each for each in found if not isinstance(each, str)]
-        )
+        return ParsedReply(reasoning, content, [x for x in found if isinstance(x, ToolCall)])
 
     def __repr__(self) -> str:
         return f"<Grammar of a {self._kind}, for {self._compiled.vocabulary.size} token ids>"
@@ -284,7 +274,8 @@ def _markers(given: Thought, tokenizer: FastTokenizer, vocabulary: Vocabulary) -
                 "thinking=True needs a tokenizer with markers that are known, such as <think> and "
                 "</think>: for another model, pass thinking=(start, end)"
             )
-        return dataclasses.replace(markers, are_texts=False)
+        # A grammar's text comes only after the end marker, so a call does not end the thought.
+        return dataclasses.replace(markers, are_texts=False, call_message=())
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise TypeError(f"thinking must be True, False or (start, end), but is {given!r:.60}")
     start, end = (_marker(marker, vocabulary) for marker in given)
@@ -299,4 +290,4 @@ def _markers(given: Thought, tokenizer: FastTokenizer, vocabulary: Vocabulary) -
 def _marker(marker: Marker, vocabulary: Vocabulary) -> tuple[int, ...]:
     if isinstance(marker, str):
         return tuple(vocabulary.tables.tokenize_str(marker, parse_special=True))
-    return vocabulary.checked("thinking", marker if isinstance(marker, Iterable) else [marker])
+    return ids_below(vocabulary.size, "thinking", marker)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
@@ -18,6 +19,7 @@ DEPTH_LIMIT = 64  # objects and arrays inside each other
 # the stack. This bounds the longest chain, whatever order they are followed in.
 RECURSION_LIMIT = 1200
 _EXACT_INTEGERS = 2**53  # llguidance holds a number as a double
+_BEYOND_INT64 = 2**63 - 512  # as a double, a bound this large overflows its integers
 _MOST_DIGITS, _MOST_DECIMALS = 15, 6  # a double holds 15, and llguidance's multipleOf has a limit
 
 # As json.dumps writes it. Given free whitespace, a model may never write anything else.
@@ -32,7 +34,14 @@ SCHEMA_LIMITS = llguidance.LLParserLimits(
 )
 
 _PROSE = {"$comment", "title", "description", "default", "examples"}
-_ANNOTATIONS = {"$schema", "$id", *_PROSE}
+_ANNOTATIONS = {"$schema", "$id", "x-guidance", *_PROSE}
+# Generators of schemas write these. They constrain nothing, but llguidance refuses them.
+_IDLE = [
+    ("required", None),
+    ("properties", None),
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+]
 _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 CONSTRAINTS = {
     *("type", "enum", "const", "$ref", "anyOf", "allOf", "oneOf", "not", "if"),
@@ -53,7 +62,11 @@ Schema: TypeAlias = Mapping[str, object] | str | bytes | PydanticModel
 def schema_text(given: Schema, max_digits: int | None = None) -> str:
     """The schema as llguidance should follow it: compact, without prose, and exact."""
     schema = loaded(given)
-    _check_that_it_is_a_schema(schema)
+    # JSON Schema ignores unknown keys, so an example or a wrapper would allow any JSON at all.
+    unknown = [key for key in schema if key not in _ANNOTATIONS]
+    if unknown and CONSTRAINTS.isdisjoint(schema):
+        cure = 'pass what is under "schema"' if "schema" in schema else 'it needs a "type"'
+        raise ValueError(f"schema has the keys {unknown!r:.80} and constrains nothing: {cure}")
     return compact(prepared(schema, max_digits))
 
 
@@ -71,13 +84,25 @@ def loaded(given: object) -> JsonObject:
         except ValueError as error:
             raise ValueError(f"schema is not valid JSON: {error}") from None
     elif hasattr(given, "model_json_schema"):
-        schema = given.model_json_schema()
+        schema = json.loads(json.dumps(given.model_json_schema()), object_hook=_set_as_list)
     if not isinstance(schema, Mapping):
         raise TypeError(
             "schema must be a dict, the JSON text of an object or a pydantic model, "
             f"but is {given!r:.60}"
         )
-    _check_limits(schema)
+    references = _Survey(schema).references
+    if sum(references.values()) > RECURSION_LIMIT:
+        raise ValueError(
+            f"schema has {len(references)} different $ref, whose depths add up to more than the "
+            f"limit of {RECURSION_LIMIT:,} levels"
+        )
+    return schema
+
+
+def _set_as_list(schema: dict[str, object]) -> dict[str, object]:
+    """A grammar cannot forbid repeats. pydantic merges them, which can only break a minItems."""
+    if schema.get("uniqueItems") is True and schema.get("minItems", 0) in (0, 1):
+        del schema["uniqueItems"]
     return schema
 
 
@@ -101,7 +126,7 @@ def prepared(schema: JsonObject, max_digits: int | None) -> dict[str, Any]:
 
 def _copied(schema: Any, max_digits: int | None) -> Any:
     if isinstance(schema, list | tuple):
-        return [_copied(each, max_digits) for each in schema]
+        return [False if each == {"not": {}} else _copied(each, max_digits) for each in schema]
     if not isinstance(schema, Mapping):
         return _whole(schema)
     copy: dict[str, Any] = {}
@@ -110,12 +135,12 @@ def _copied(schema: Any, max_digits: int | None) -> Any:
             copy[key] = {name: _copied(each, max_digits) for name, each in value.items()}
         elif key in ("const", "enum"):
             copy[key] = value
-        elif not _is_prose(key, value):
+        # A mapping under a key of prose may be a schema that a $ref points to.
+        elif (key not in _PROSE or isinstance(value, Mapping)) and (key, value) not in _IDLE:
             copy[key] = _copied(value, max_digits)
     _check_optional(copy)
     _settle_format(copy)
-    if max_digits is not None and copy.keys().isdisjoint(("const", "enum")):
-        _bound_digits(copy, max_digits)
+    _bound_numbers(copy, max_digits)
     return copy
 
 
@@ -156,10 +181,8 @@ def check_max_digits(count: object) -> None:
 
 def check_ends(schema: JsonObject) -> None:
     """Refuse a part that must hold itself: llguidance takes it, and the reply never ends."""
-    survey = _Survey()
-    survey.visit(schema)
     endless = {}
-    for _, reference in survey.references:
+    for _, reference in _Survey(schema).references:
         with contextlib.suppress(ValueError):  # llguidance follows other forms, or refuses them
             endless[reference] = resolve(reference, schema)
     count = None
@@ -200,16 +223,14 @@ def fault(schema: JsonObject) -> str | None:
         return None
     place, part = "#", schema
     while True:
-        failing = ((step, refusal({**shared, **inner}), inner) for step, inner in _parts(part))
-        # A part with a $ref to elsewhere fails when tried alone, so only a like cause counts.
-        found = next((each for each in failing if _is_alike(each[1], cause)), None)
-        if found is None:
+        for step, inner in _parts(part):
+            own = refusal({**shared, **inner})
+            # A part with a $ref to elsewhere fails when tried alone, so only a like cause counts.
+            if own and own.partition(":")[0] == cause.partition(":")[0]:
+                place, cause, part = f"{place}/{step}", own, inner
+                break
+        else:
             return f"at {place}: {cause:.300}"
-        place, cause, part = f"{place}/{found[0]}", found[1], found[2]
-
-
-def _is_alike(inner: str, outer: str) -> bool:
-    return bool(inner) and inner.partition(":")[0] == outer.partition(":")[0]
 
 
 def refusal(schema: JsonObject) -> str:
@@ -230,11 +251,6 @@ def _parts(schema: JsonObject) -> Iterator[tuple[str, JsonObject]]:
             yield from ((f"{key}/{name}", each) for name, each in inside if isinstance(each, dict))
         elif isinstance(value, dict):
             yield key, value
-
-
-def _is_prose(key: object, value: object) -> bool:
-    """A mapping under such a key may be a schema that a $ref points to."""
-    return key in _PROSE and not isinstance(value, Mapping)
 
 
 def _check_optional(schema: JsonObject) -> None:
@@ -259,16 +275,23 @@ def _settle_format(schema: dict[str, Any]) -> None:
             schema["allOf"] = [*schema.get("allOf", []), exact]
 
 
-def _bound_digits(schema: dict[str, Any], count: int) -> None:
-    """llguidance writes a number that has bounds without an exponent."""
+def _bound_numbers(schema: dict[str, Any], digits: int | None) -> None:
+    """Narrow bounds that llguidance cannot hold, and apply max_digits. Bounds forbid exponents."""
     kinds = schema.get("type")
     kinds = kinds if isinstance(kinds, list) else [kinds]
-    if "integer" in kinds or "number" in kinds:
-        for key, tighter, bound in ("minimum", max, 1 - 10**count), ("maximum", min, 10**count - 1):
-            given = schema.get(key, bound)
-            schema[key] = tighter(given, bound) if isinstance(given, int | float) else given
-    if "number" in kinds:
-        schema.setdefault("multipleOf", float(f"1e-{min(count, _MOST_DECIMALS)}"))
+    if "integer" not in kinds and "number" not in kinds:
+        return
+    digits = digits if schema.keys().isdisjoint(("const", "enum")) else None
+    for key, sign in ("minimum", -1), ("maximum", 1):
+        given = schema.get(key)
+        size = sign * given if isinstance(given, int | float) else 0
+        if digits and (key not in schema or size >= 10**digits - 1):
+            schema[key] = sign * (10**digits - 1)
+        # llguidance narrows only an integer's maximum by itself.
+        elif _BEYOND_INT64 <= size < math.inf and (sign < 0 or "number" in kinds):
+            schema[key] = sign * 10**18
+    if digits and "number" in kinds:
+        schema.setdefault("multipleOf", float(f"1e-{min(digits, _MOST_DECIMALS)}"))
 
 
 def check_size(name: str, size: int) -> None:
@@ -296,9 +319,10 @@ def _too_deep() -> ValueError:
 class _Survey:
     """One pass over a schema, which stops at the first limit: a dict can even hold itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, schema: JsonObject) -> None:
         self.size = 0
         self.references: dict[tuple[int, str], int] = {}  # the greatest depth of each
+        self.visit(schema)
 
     def visit(self, value: object, depth: int = 1, base: int = 0, literal: bool = False) -> None:
         """`base` stands for the $id that a $ref is relative to. `literal` is in a const or enum."""
@@ -324,21 +348,3 @@ class _Survey:
                 "schema has an integer beyond 2^53 in a const or an enum, which would be rounded: "
                 "make it a string"
             )
-
-
-def _check_limits(schema: Mapping[str, object]) -> None:
-    survey = _Survey()
-    survey.visit(schema)
-    if sum(survey.references.values()) > RECURSION_LIMIT:
-        raise ValueError(
-            f"schema has {len(survey.references)} different $ref, whose depths add up to more "
-            f"than the limit of {RECURSION_LIMIT:,} levels"
-        )
-
-
-def _check_that_it_is_a_schema(schema: Mapping[str, object]) -> None:
-    """JSON Schema ignores unknown keys, so an example or a wrapper would allow any JSON at all."""
-    unknown = [key for key in schema if key not in _ANNOTATIONS and key != "x-guidance"]
-    if unknown and CONSTRAINTS.isdisjoint(schema):
-        cure = 'pass what is under "schema"' if "schema" in schema else 'it needs a "type"'
-        raise ValueError(f"schema has the keys {unknown!r:.80} and constrains nothing: {cure}")

@@ -89,7 +89,7 @@ def _pad(form: CallFormat) -> str:
 
 def _call(lark: Lark, name: str, schema: JsonObject, form: CallFormat) -> str:
     if not form.is_json and not re.fullmatch(NAME, name):
-        raise ValueError("in this format, a name has only letters, digits, _, - and .")
+        raise ValueError("in this format, a name has only letters, digits and any of _-./:")
     written = json.dumps(name)[1:-1] if form.is_json else name
     head = lark.text(form.before + written + form.after, form.after)
     if form.arguments == "json":

@@ -31,14 +31,14 @@ _CLOSE = f"\n{PARAMETER_END}\n"
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?"  # a longer exponent can overflow
 _UNESCAPED = r'[^"\\\x00-\x1F\x7F]'
-# llguidance sees at once that this leaves nothing out. Of "any letters" it would learn that only by
-# trying every length up to a string's maxLength, in the middle of a reply.
+# Written as the complement of nothing, which llguidance simplifies at once. With /.*/ it would try
+# every length up to a string's maxLength, in the middle of a reply.
 _ANY_BYTES = r"(~/[^\s\S]/)"
-_PATTERN_PIECE = re.compile(
-    r"\\.|\[(?:\\.|[^\]])*\]|.", re.DOTALL
-)  # an escape, a class or a letter
+_PATTERN_PIECE = re.compile(r"(?s)\\.|\[(?:\\.|[^\]])*\]|.")  # an escape, a class or a letter
 _FREE_KEYS = {"xml": r"[^\s<>]+", "json": r'[^"\\\x00-\x1F\x7F<]+', "gemma": "[A-Za-z0-9_]+"}
 _KEYS = {"xml": r"[^\s<>]+", "json": r"(?s:.*)", "gemma": BARE_KEY}
+_AROUND_KEY = {"xml": ("<parameter=", ">\n"), "json": ('"', '": '), "gemma": ("", ":")}
+_COMMA = {"xml": "", "json": '", "', "gemma": '","'}
 
 
 def arguments_rule(lark: Lark, schema: JsonObject, notation: Notation) -> str:
@@ -95,6 +95,7 @@ class _Values:
         return [
             self.value(_with_type(branch, schema, place), how, f"{place}/{key}/{index}")
             for index, branch in enumerate(schema[key])
+            if branch is not False
         ]
 
     def _of_type(self, kind: str, schema: JsonObject, notation: Notation, place: str) -> str:
@@ -121,7 +122,9 @@ class _Values:
             raise ValueError(f"at {place}: const or enum of all the parameters is not supported")
         given = [schema["const"]] if "const" in schema else schema["enum"]
         others = {key: schema[key] for key in CONSTRAINTS & schema.keys() - {"enum"}}
-        if others.keys() - {"const"} and not _have_its_type(given, others):
+        # The validator is slow to import, and most enums add only the type that their values have.
+        is_typed = all(others == {"type": _TYPE_NAMES.get(type(value))} for value in given)
+        if others.keys() - {"const"} and not is_typed:
             given = [value for value in given if fits(value, others, self._root)]
         texts = []
         for value in filter(self._can_carry, given):
@@ -165,10 +168,11 @@ class _Values:
         return whole if quote.startswith("<[") else self._lark.lexeme(whole)
 
     def _array(self, schema: JsonObject, notation: Notation, place: str) -> str:
-        if isinstance(schema.get("items"), list):
-            raise ValueError(f"at {place}: items as a list is not supported: use prefixItems")
+        if isinstance(schema.get("items"), list):  # a tuple, as older drafts write it
+            rest = schema.get("additionalItems", True)
+            schema = {**schema, "prefixItems": schema["items"], "items": rest}
         fewest, most = schema.get("minItems", 0), schema.get("maxItems")
-        first, comma = schema.get("prefixItems", [])[:most], _comma(notation)
+        first, comma = schema.get("prefixItems", [])[:most], _COMMA[notation]
         room = len(first) if schema.get("items") is False else most
         if room is not None and fewest > room:
             raise ValueError(f"at {place}: it allows no value, as minItems is too many")
@@ -195,7 +199,7 @@ class _Values:
         unlisted = sorted(required - listed.keys())
         properties = listed | dict.fromkeys(unlisted, schema.get("additionalProperties", True))
         inner: Notation = "raw" if notation == "xml" else notation
-        comma = _comma(notation)
+        comma = _COMMA[notation]
         members: dict[str, str] = {}
 
         def member(name: str) -> str:
@@ -222,9 +226,7 @@ class _Values:
         return (text or '""') if notation == "xml" else f'"{{" {text} "}}"'
 
     def _key(self, name: str, notation: Notation) -> str:
-        before, after = {"xml": ("<parameter=", ">\n"), "json": ('"', '": ')}.get(
-            notation, ("", ":")
-        )
+        before, after = _AROUND_KEY[notation]
         return self._lark.lexeme(f"{quoted(before)} {name} {quoted(after)}")
 
     def _some(
@@ -239,10 +241,6 @@ class _Values:
         return self._lark.rule(f"{both} | {right}" if required.isdisjoint(halves[0]) else both)
 
 
-def _comma(notation: Notation) -> str:
-    return {"json": '", "', "gemma": '","'}.get(notation, "")
-
-
 def _with_type(branch: Any, parent: JsonObject, place: str) -> object:
     if "type" not in parent or branch is False:
         return branch
@@ -250,11 +248,6 @@ def _with_type(branch: Any, parent: JsonObject, place: str) -> object:
     if merged["type"] != parent["type"]:
         raise ValueError(f"at {place}: a type beside a branch of another is not supported here")
     return merged
-
-
-def _have_its_type(values: Sequence[object], others: JsonObject) -> bool:
-    """Whether an enum's schema adds only its values' type, so that they need no validator."""
-    return all(others == {"type": _TYPE_NAMES.get(type(value))} for value in values)
 
 
 def _in_gemma(value: object) -> str:

@@ -44,9 +44,6 @@ class Vocabulary:
     def __reduce__(self) -> tuple[Callable[..., "Vocabulary"], tuple[object, ...]]:
         return shared_vocabulary, (self.description, self.end_tokens)
 
-    def checked(self, name: str, ids: Iterable[int]) -> tuple[int, ...]:
-        return _ids_below(self.size, name, ids)
-
     def mask_without(self, ids: Iterable[int]) -> Words:
         """The bitmask of all tokens but these. It is read-only, so requests can share it."""
         mask = of_ids(np.delete(np.arange(self.size), list(ids)), (self.size + 31) // 32)
@@ -91,17 +88,15 @@ def _end_tokens(
     for name in "eos_token_ids", "eos_token_id":  # mlx-lm's has all that its loops stop at
         if given is None:
             given = getattr(tokenizer, name, None)
-    if given is None:
-        given = ()
-    ends = _ids_below(size, "end_tokens", given if isinstance(given, Iterable) else [given])
+    ends = () if given is None else ids_below(size, "end_tokens", given)
     if not ends:
         raise ValueError("a grammar needs a token that ends the text: pass end_tokens=[id, ...]")
     return tuple(sorted(set(ends)))
 
 
-def _ids_below(size: int, name: str, ids: Iterable[int]) -> tuple[int, ...]:
+def ids_below(size: int, name: str, ids: int | Iterable[int]) -> tuple[int, ...]:
     try:
-        checked = tuple(map(operator.index, ids))
+        checked = tuple(map(operator.index, ids if isinstance(ids, Iterable) else [ids]))
     except TypeError:
         raise TypeError(f"{name} must hold integer token ids, but is {ids!r:.60}") from None
     for token in checked:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from tokensampler.replies.formats import FORMATS, GEMMA_QUOTE, PARAMETER_END, CallFormat
 from tokensampler.replies.validity import JsonObject, fits, resolve
 
-NAME = r"[\w.-]+"
+NAME = r"[\w./:-]+"
 BARE_KEY = r'[^\s,:{}\[\]<>"]+'
 _PARAMETER = re.compile(r"\s*<parameter=\s*([^\s<>]+)>?\n?")
 _VALUE_END = re.compile(rf"\n?{PARAMETER_END}(?=\s*(?:<parameter=|</function>|</tool_call>))")
