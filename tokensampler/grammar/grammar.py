@@ -230,7 +230,8 @@ class Grammar:
         spell = vocabulary.tables.decode_bytes
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         start, end = (spell(list(x)).decode(errors="replace") for x in self.thinking or ((), ()))
-        sorter = PartSorter(markers and Phases(markers, prompt_ids(prompt) or ()), start, end)
+        phases = Phases(markers, prompt_ids(prompt) or ()) if markers else None
+        sorter = PartSorter(phases, start, end)
         reply = takewhile(lambda token: token not in self.end_tokens, prompt_ids(ids, "ids") or ())
         pieces = []
         for token in ids_below(vocabulary.size, "ids", reply):
