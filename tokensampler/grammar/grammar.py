@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 import llguidance
@@ -24,7 +24,6 @@ from tokensampler.replies.finder import CallFinder, CallRules
 from tokensampler.replies.formats import call_format
 from tokensampler.replies.parts import PartSorter
 from tokensampler.replies.validity import JsonObject
-from tokensampler.stages.settings import prompt_ids
 
 EndTokens: TypeAlias = int | Iterable[int] | None
 Thought: TypeAlias = bool | tuple[Marker, Marker]
@@ -230,9 +229,9 @@ class Grammar:
         spell = vocabulary.tables.decode_bytes
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         start, end = (spell(list(x)).decode(errors="replace") for x in self.thinking or ((), ()))
-        phases = Phases(markers, prompt_ids(prompt) or ()) if markers else None
+        phases = Phases(markers, list(map(int, _row(prompt)))) if markers else None
         sorter = PartSorter(phases, start, end)
-        reply = takewhile(lambda token: token not in self.end_tokens, prompt_ids(ids, "ids") or ())
+        reply = list(takewhile(lambda token: token not in self.end_tokens, _row(ids)))
         pieces = []
         for token in ids_below(vocabulary.size, "ids", reply):
             pieces += sorter.add(token, decoder.decode(spell([token])))
@@ -253,6 +252,11 @@ def _checked(name: str, text: str) -> str:
         raise TypeError(f"{name} must be a text, but is {text!r:.60}")
     check_size(name, len(text))
     return check_text(name, text)
+
+
+def _row(ids: Iterable[int]) -> Iterable[int]:
+    """One sequence, which may come as the [1, n] array that return_tensors= gives."""
+    return chain.from_iterable(ids) if getattr(ids, "shape", ())[:-1] == (1,) else ids  # type: ignore[arg-type]
 
 
 def _check_schema(name: str, schema: JsonObject) -> None:
