@@ -219,13 +219,12 @@ def test_origins(client, guarded):
     def allowed(client, origin, method):
         asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
         response = client.send("/v1/models", method=method, headers=asking)
-        assert method == "GET" or response.status == 204
-        return response.headers["Access-Control-Allow-Origin"]
+        return response.status, response.headers["Access-Control-Allow-Origin"]
 
-    for method in "OPTIONS", "GET":
-        assert allowed(client, "https://c.test", method) == "*"
-        assert allowed(guarded, "https://b.test", method) == "https://b.test"
-        assert allowed(guarded, "https://c.test", method) is None
+    for method, status, without_key in ("OPTIONS", 204, 204), ("GET", 200, 401):
+        assert allowed(client, "https://c.test", method) == (status, "*")
+        assert allowed(guarded, "https://b.test", method) == (without_key, "https://b.test")
+        assert allowed(guarded, "https://c.test", method) == (403, None)
     assert client.send(COMPLETIONS, method="OPTIONS").status == 204
 
 

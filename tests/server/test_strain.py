@@ -1,14 +1,13 @@
 """No request holds up another, and work ends with its request. Heavy work here has no end."""
 
+import asyncio
 import contextlib
 import functools
-import importlib
 import json
-import logging
 import os
+import shutil
 import signal
 import socket
-import sys
 import threading
 import time
 import tracemalloc
@@ -22,15 +21,19 @@ import pytest
 from tests.mlx_lm.processes import LOOPBACK, python
 from tests.server.clients import COMPLETIONS, ENDLESS, error_of, response_on, wait_until, watched
 from tests.server.recording import HELLO, TEXT, picture
+from tests.server.test_loops import load
 from tests.server.watched_server import HELD
 from tests.support.tiny_models import tiny_mlx_lm
 from tokensampler.grammar import vocabulary
 from tokensampler.server.errors import ApiError
-from tokensampler.server.model import models, templates
+from tokensampler.server.http import exchange
+from tokensampler.server.jobs import Delta, Job, Logprob, Usage
+from tokensampler.server.model import models, templates, tokenizing
 from tokensampler.server.model.constraints import constraint_for
+from tokensampler.server.schema import answers
 from tokensampler.server.schema.bodies import Body, ChatBody
 from tokensampler.server.schema.parsing import parse_json
-from tokensampler.server.side import SideTask, Turns, have_ended
+from tokensampler.server.side import SideTask, Turns, end_if_stopped, have_ended
 from tokensampler.server.worker import LimitError, in_process
 
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
@@ -81,7 +84,7 @@ def read_to_the_end(connection):
     ],
     ids=lambda fields: list(fields)[-1],
 )
-def test_a_request_is_prepared_beside_the_others_and_only_while_its_client_stays(client, fields):
+def test_a_request_is_prepared_beside_the_others(client, fields):
     hold, holding = (client.server.log.with_name(name) for name in ("hold", "holding"))
     hold.touch()
     try:
@@ -89,9 +92,60 @@ def test_a_request_is_prepared_beside_the_others_and_only_while_its_client_stays
             wait_until(holding.exists)
             assert is_served(client)
             assert holding.exists()
-        wait_until(lambda: not holding.exists())
     finally:
         hold.unlink()
+    wait_until(lambda: not holding.exists())
+
+
+def test_a_stopped_task_ends_at_its_next_text(lm):
+    is_stopped, encoded = threading.Event(), []
+
+    def work():
+        is_stopped.wait()
+        encoded.append(lm[1].encode("a"))
+
+    SideTask(work, encoded.append).stop()
+    is_stopped.set()
+    assert have_ended(60)
+    assert encoded == []
+
+
+@pytest.mark.slow
+def test_a_long_text_is_tokenized_in_a_process(lm, monkeypatch):
+    def ids():
+        chat = functools.partial(lm[1].apply_chat_template, HELLO)
+        return lm[1].encode("Åland<end>"), chat(), chat(truncation=True, max_length=3)
+
+    wanted = ids()
+    monkeypatch.setattr(tokenizing, "LONG_TEXT", 5)
+    monkeypatch.setattr(tokenizing, "_encode_here", None)
+    assert ids() == wanted
+
+
+@pytest.mark.slow
+def test_the_tokenizing_of_a_long_prompt_ends_with_its_request(client):
+    server = client.server.process
+
+    def tokenizers():
+        with contextlib.suppress(psutil.Error):  # the worker that parses the body ends meanwhile
+            return [w for w in workers(server) if psutil.Process(w).memory_info().rss > 1 << 28]
+
+    with client.begin({"prompt": "long " * 1_000_000}):
+        wait_until(tokenizers, 300)
+        os.kill(tokenizers()[0], signal.SIGSTOP)
+        assert is_served(client)
+    wait_until(lambda: not workers(server))
+
+
+def test_log_probabilities_are_not_encoded_on_the_thread_that_speaks_http(monkeypatch):
+    job = Job(0, None, ChatBody.read({"messages": HELLO, "logprobs": True}), seed=0)
+    events = asyncio.Queue()
+    events.put_nowait(Delta(0, "a", "", [], [Logprob(97, b"a", 0.0, [])], "length"))
+    events.put_nowait(Usage(1, 0, 1, 0))
+    monkeypatch.setattr(answers, "_entry", lambda entry: threading.get_ident())
+    answer = json.loads(asyncio.run(exchange._whole(answers.Answer(job, ""), events)))
+    (thread,) = answer["choices"][0]["logprobs"]["content"]
+    assert thread != threading.get_ident()
 
 
 @pytest.mark.parametrize("fields", [{"n": 32}, {"prompt": [str(n) * 40 for n in range(64)]}])
@@ -132,11 +186,36 @@ def test_a_model_that_does_not_exist_is_refused_while_a_stream_goes_on(client, t
 
 def test_a_model_of_an_unknown_type_is_refused_while_a_stream_goes_on(client, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
-    (tmp_path / "model.safetensors").touch()
+    shutil.copy(f"{client.folders['abc']}/model.safetensors", tmp_path)
     with client.begin({**ENDLESS, "stream": True}) as running:
         running.recv(1)
         for field in "model", "draft_model":
             assert "unheard_of" in client.refusal({field: str(tmp_path)}, 404).message
+
+
+@pytest.mark.parametrize(
+    ("field", "name"), [("model", "abc"), ("draft_model", "drafter"), ("adapters", "adapter")]
+)
+def test_weights_that_are_cut_short_are_refused_while_a_stream_goes_on(
+    client, tmp_path, field, name
+):
+    (file,) = shutil.copytree(client.folders[name], tmp_path / "cut").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1])
+    with client.begin({**ENDLESS, "stream": True}) as running:
+        running.recv(1)
+        error = client.refusal({field: str(file.parent)}, 400 if field == "adapters" else 404)
+    assert f"{file.name} is damaged" in error.message
+
+
+def test_a_cached_model_is_loaded_without_asking_the_hub(folders, monkeypatch):
+    def cache(name, local_files_only=False, **options):
+        assert local_files_only
+        return folders[name.removeprefix("cached/")]
+
+    monkeypatch.setattr("mlx_lm.utils.snapshot_download", cache)
+    model = load("cached/random", "cached/drafter")
+    assert model.key == ("cached/random", None, "cached/drafter")
+    assert model.provider.draft_model is not None
 
 
 def test_an_offline_server_starts_no_download(monkeypatch):
@@ -225,6 +304,7 @@ def test_a_turn_passes_on_when_its_task_is_stopped():
             inside.append(number)
             while True:
                 time.sleep(0.01)
+                end_if_stopped()
 
     for number in range(3):
         tasks.append(SideTask(functools.partial(work, number), inside.append))
@@ -236,58 +316,6 @@ def test_a_turn_passes_on_when_its_task_is_stopped():
     for task in tasks:
         task.stop()
     assert have_ended(60)
-
-
-def stopped_inside(call, inside, may_leave):
-    """Stop a side task while `call` blocks. The task has no end of its own."""
-
-    def work():
-        call()
-        while True:
-            time.sleep(0.01)
-
-    outcomes = []
-    task = SideTask(work, outcomes.append)
-    assert inside.wait(60)
-    task.stop()
-    may_leave.set()
-    assert have_ended(60)
-    assert outcomes == []
-
-
-def test_a_task_that_is_stopped_as_it_logs_leaves_the_log_open():
-    inside, may_leave, lock = threading.Event(), threading.Event(), threading.Lock()
-
-    class Handler(logging.Handler):
-        def acquire(self):  # as if the thread lost the GIL just as it got the lock
-            lock.acquire()
-            inside.set()
-            may_leave.wait()
-
-        def release(self):
-            lock.release()
-
-        def handle(self, record):
-            self.acquire()
-            self.release()
-
-    logger = logging.Logger("own")
-    logger.addHandler(handler := Handler())
-    try:
-        stopped_inside(functools.partial(logger.warning, "x"), inside, may_leave)
-        assert not lock.locked()
-    finally:
-        handler.acquire = handler.release = lambda: None  # logging calls them at exit
-
-
-def test_a_task_that_is_stopped_as_it_imports_leaves_a_whole_module(tmp_path, monkeypatch):
-    events = threading.Event(), threading.Event()
-    monkeypatch.setitem(sys.modules, "slow_events", events)
-    code = "import slow_events\nslow_events[0].set()\nslow_events[1].wait()\nWHOLE = True\n"
-    (tmp_path / "slow_module.py").write_text(code)
-    monkeypatch.syspath_prepend(tmp_path)
-    stopped_inside(functools.partial(importlib.import_module, "slow_module"), *events)
-    assert sys.modules.pop("slow_module").WHOLE
 
 
 def test_requests_that_come_together_build_the_grammars_tables_once(monkeypatch):

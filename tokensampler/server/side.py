@@ -1,19 +1,12 @@
-"""A request's work beside the model's, on a thread that can be stopped."""
+"""A request's work beside the model's, on a thread that can be asked to stop."""
 
 import contextlib
-import ctypes
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-POLL = 0.02  # seconds that a side task may block for, since only running Python can be stopped
-_NAME = "side task"
-# These take a lock in one call and free it in another, so an exception between the two would hang
-# every later import or log record. An import that is cut short also leaves half a package.
-_NOT_STOPPED_IN = ("importlib", "_frozen_importlib", "logging")
+POLL = 0.02  # seconds that a side task may block for before it looks whether it has been stopped
 _T = TypeVar("_T")
 
 
@@ -21,55 +14,36 @@ class _Stopped(BaseException):
     """As with KeyboardInterrupt, `except Exception` lets it pass and `finally` runs."""
 
 
-class SideTask(Generic[_T]):
+class SideTask(threading.Thread):
     """Runs `work`, and passes its result or its error to `done` unless it was stopped first."""
 
     def __init__(self, work: Callable[[], _T], done: Callable[["_T | Exception"], object]) -> None:
-        self._lock = threading.Lock()
-        self._may_work = True
-        self._working: int | None = None  # the thread's id, which a later thread may get too
-        threading.Thread(target=self._run, args=(work, done), name=_NAME, daemon=True).start()
+        super().__init__(target=self._run, args=(work, done), daemon=True)
+        self.is_stopped = False
+        self.start()
 
     def stop(self) -> None:
-        with self._lock:
-            self._may_work = False
-            if self._working is None:
-                return
-            if _may_be_stopped(self._working):
-                raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-                raise_in(ctypes.c_ulong(self._working), ctypes.py_object(_Stopped))
-                self._working = None
-            else:
-                threading.Timer(POLL, self.stop).start()
+        self.is_stopped = True
 
     def _run(self, work: Callable[[], _T], done: Callable[["_T | Exception"], object]) -> None:
-        with contextlib.suppress(_Stopped):
-            with self._lock:
-                if not self._may_work:
-                    return
-                self._working = threading.get_ident()
-            try:
-                outcome: _T | Exception = work()
-            except Exception as error:
-                outcome = error
-            except _Stopped:
-                return
-            except BaseException as error:  # as a panic in a tokenizer or in llguidance is
-                outcome = RuntimeError(f"{type(error).__name__}: {error}")
-            with self._lock:
-                self._working = None
-            if self._may_work:
-                done(outcome)
+        try:
+            outcome: _T | Exception = work()
+        except Exception as error:
+            outcome = error
+        except BaseException as error:  # _Stopped, or a panic in a tokenizer or in llguidance
+            outcome = RuntimeError(f"{type(error).__name__}: {error}")
+        if not self.is_stopped:
+            done(outcome)
 
 
-def _may_be_stopped(thread: int) -> bool:
-    stack = traceback.walk_stack(sys._current_frames()[thread])
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
-    return not any(module.startswith(_NOT_STOPPED_IN) for module in modules)
+def end_if_stopped() -> None:
+    """A stopped task ends here: as it waits for a turn or a process, or calls the tokenizer."""
+    if isinstance(thread := threading.current_thread(), SideTask) and thread.is_stopped:
+        raise _Stopped
 
 
 class Turns:
-    """Lets so many threads in at once, in order. A stopped one cannot leak its turn."""
+    """Lets so many threads in at once, in the order in which they came."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -77,24 +51,20 @@ class Turns:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        own = threading.current_thread()
-        self._line.append(own)
+        self._line.append(own := threading.current_thread())
         try:
-            while self._ahead_of(own) >= self._most:
+            while self._line.index(own) >= self._most:
                 time.sleep(POLL)
+                end_if_stopped()
             yield
         finally:
             self._line.remove(own)
 
-    def _ahead_of(self, own: threading.Thread) -> int:
-        line = self._line.copy()
-        return len(set(threading.enumerate()).intersection(line[: line.index(own)]))
-
 
 def have_ended(seconds: float) -> bool:
-    """Wait for the side tasks. A stopped one goes on to the end of a call into native code."""
+    """Wait for the side tasks, and say whether all have ended in time."""
     deadline = time.monotonic() + seconds
-    while any(thread.name == _NAME for thread in threading.enumerate()):
+    while any(isinstance(thread, SideTask) for thread in threading.enumerate()):
         if time.monotonic() > deadline:
             return False
         time.sleep(POLL)

@@ -16,7 +16,7 @@ import tracemalloc
 from collections.abc import Callable
 from typing import IO, TypeVar
 
-from tokensampler.server.side import POLL
+from tokensampler.server.side import POLL, end_if_stopped
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _work; _work()"
 _OUT_OF_MEMORY = 3  # an exit status
@@ -58,7 +58,7 @@ def _wait(pipe: IO[bytes], event: int) -> None:
     poll = select.poll()
     poll.register(pipe, event)
     while not poll.poll(1000 * POLL):
-        pass
+        end_if_stopped()
 
 
 def _write(pipe: IO[bytes], data: bytes) -> None:

@@ -38,7 +38,7 @@ def make_app(flags: argparse.Namespace, scheduler: Scheduler, exchange: Exchange
         ],
         middleware=[
             Middleware(Cors, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]),
-            Middleware(Gate, api_key=flags.api_key, origins=origins),
+            Middleware(Gate, api_key=flags.api_key),
             Middleware(BodyLimit, most_bytes=flags.max_body_size),
         ],
         exception_handlers=dict.fromkeys(kinds, _handle_error),

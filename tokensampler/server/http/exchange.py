@@ -6,6 +6,7 @@ import itertools
 from collections.abc import AsyncIterator, Callable
 from typing import TypeAlias
 
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -17,6 +18,7 @@ from tokensampler.server.schema.answers import Answer
 from tokensampler.server.side import SideTask
 
 CLIENT_LEFT = 499  # nobody receives it, but it shows in the log
+_MOST_LINES = 64  # in one write, so that a stream that has fallen behind holds up no other
 
 Events: TypeAlias = "asyncio.Queue[Event]"
 
@@ -130,11 +132,14 @@ async def _whole(answer: Answer, events: Events) -> str:
             raise event
         if isinstance(event, Delta):
             deltas.append(event)
-    return answer.json(sorted(deltas, key=lambda delta: delta.choice), event)
+    deltas.sort(key=lambda delta: delta.choice)
+    if any(delta.entries for delta in deltas):  # log-probabilities can take seconds to encode
+        return await run_in_threadpool(answer.json, deltas, event)
+    return answer.json(deltas, event)
 
 
 async def _chunks(job: Job, answer: Answer, events: Events) -> AsyncIterator[str]:
-    """All events that are ready go out in one write."""
+    """Events that are ready go out together."""
     yield "".join(f"data: {chunk}\n\n" for chunk in answer.openings())
     lines: list[str] = []
     while not isinstance(event := await events.get(), Usage | ApiError):
@@ -142,9 +147,10 @@ async def _chunks(job: Job, answer: Answer, events: Events) -> AsyncIterator[str
             lines.append(f"data: {answer.json([event])}\n\n")
         elif isinstance(event, Progress):
             lines.append(_keep_alive(event))
-        if events.empty():
+        if events.empty() or len(lines) >= _MOST_LINES:
             yield "".join(lines)
             lines.clear()
+            await asyncio.sleep(0)
     if isinstance(event, ApiError):
         lines.append(f"data: {event.body().decode()}\n\n")
     else:

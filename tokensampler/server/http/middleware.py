@@ -34,25 +34,32 @@ def is_guest(origin: str | None, flags: argparse.Namespace) -> bool:
 
 
 class Cors(CORSMiddleware):
+    """Starlette serves any origin, and only keeps the answer from the page. This refuses it."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = super().__call__
+        origin = Headers(scope=scope).get("origin")
+        if origin is not None and not self.is_allowed_origin(origin):
+            problem = f"the origin {origin!r:.200} is not in --allowed-origins"
+            app = error_response(ApiError(403, problem, code="origin_not_allowed"))
+        await app(scope, receive, send)
+
     def preflight_response(self, request_headers: Headers) -> Response:
-        """Always 204, as from mlx-lm. A browser goes by the headers."""
+        """204, as from mlx-lm. A browser goes by the headers."""
         headers = super().preflight_response(request_headers).headers
         return Response(None, 204, {k: v for k, v in headers.items() if "content-" not in k})
 
 
 class Gate:
-    """Answers OPTIONS on any path, checks the origin, and asks for the key on all but /health."""
+    """Answers OPTIONS on any path, and asks for the key on all but /health."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: list[str]) -> None:
-        self._app, self._key, self._origins = app, api_key, origins
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, origin = self._app, Headers(scope=scope).get("origin")
+        app = self._app
         if scope["method"] == "OPTIONS":
             app = Response(None, 204)
-        elif origin is not None and {origin, "*"}.isdisjoint(self._origins):
-            problem = f"the origin {origin!r:.200} is not in --allowed-origins"
-            app = error_response(ApiError(403, problem, code="origin_not_allowed"))
         elif self._key is not None and scope["path"] != "/health":
             scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
             matches = secrets.compare_digest(given.strip().encode(), self._key.encode())

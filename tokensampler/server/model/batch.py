@@ -108,7 +108,8 @@ class Batched:
         self._unstarted = {task: left for task, left in self._unstarted.items() if not task.is_over}
         if not (wanting := [task for task, left in self._unstarted.items() if left]):
             return
-        held = collections.Counter(each.task for each in [*self._rows.values(), *self._long])
+        held = collections.Counter(row.task for row in self._rows.values())
+        held.update(long.task for long in self._long)
         most_rows = 3 * self._generator.completion_batch_size // 4
         most_reading = max(3 * self._generator.prefill_batch_size // 4, 1)
         while wanting:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
+import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, hf_repo_to_path, load_config
 
@@ -35,6 +36,7 @@ DEFAULT_FLAGS = {
 _WEIGHTS = "model*.safetensors"
 _MODEL_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
 _downloads = Turns(4)
+_idle_stream = mx.new_stream(mx.cpu)  # or MLX would make one for each side task, and keep it
 
 log = logging.getLogger(__name__)
 
@@ -120,8 +122,8 @@ def is_offered(name: str | None, own: str | None, flags: argparse.Namespace) -> 
 def locate(key: ModelKey) -> bool:
     """Make sure that the key's files are on this machine, and say if its model takes images."""
     if key.adapter is not None:
-        for name in "adapter_config.json", "adapters.safetensors":
-            Path(key.adapter, name).stat()
+        Path(key.adapter, "adapter_config.json").stat()
+        _check_weights(Path(key.adapter), "adapters.safetensors")
     if key.draft is not None:
         stock.check_model_type(load_config(_folder(key.draft)))
     stock.check_model_type(config := load_config(_folder(key.model)))
@@ -130,22 +132,37 @@ def locate(key: ModelKey) -> bool:
 
 def _folder(model: str) -> Path:
     """A folder with the model's weights. A name that the cache lacks is downloaded."""
-    if os.path.isdir(model):
-        folder = Path(model)
-    else:
-        with contextlib.suppress(OSError):
-            if any((cached := Path(hf_repo_to_path(model))).glob(_WEIGHTS)):
-                return cached
+    if (folder := _local_folder(model)) is None:
         if huggingface_hub.constants.HF_HUB_OFFLINE:
             raise FileNotFoundError("it is not in the cache, and HF_HUB_OFFLINE is set")
         download = functools.partial(
             huggingface_hub.snapshot_download, model, allow_patterns=DEFAULT_ALLOW_PATTERNS
         )
         with _downloads.taken():
-            folder = Path(str(in_process(download)))
-    if not any(folder.glob(_WEIGHTS)):
-        raise FileNotFoundError(f"it has no {_WEIGHTS}")
-    return folder
+            folder = str(in_process(download))
+    _check_weights(Path(folder), _WEIGHTS)
+    return Path(folder)
+
+
+def _local_folder(model: str) -> str | None:
+    """The folder that is named, or the one in the cache if it has weights."""
+    if os.path.isdir(model):
+        return model
+    with contextlib.suppress(OSError):
+        if any((cached := Path(hf_repo_to_path(model))).glob(_WEIGHTS)):
+            return str(cached)
+    return None
+
+
+def _check_weights(folder: Path, pattern: str) -> None:
+    """MLX reads only a file's header at first, and checks the size against it."""
+    if not (files := list(folder.glob(pattern))):
+        raise FileNotFoundError(f"it has no {pattern}")
+    for file in files:
+        try:
+            mx.load(file, stream=_idle_stream)
+        except RuntimeError as error:
+            raise ValueError(f"{file.name} is damaged: {error}") from None
 
 
 @contextlib.contextmanager
@@ -170,8 +187,18 @@ def flag_defaults(flags: argparse.Namespace, saved: dict[str, Any]) -> Body:
 class Loaded:
     """The model that mlx-lm's provider holds now, with the defaults for its requests."""
 
-    def __init__(self, provider: stock.Provider, key: ModelKey, flags: argparse.Namespace) -> None:
-        provider.load(*key)
+    def __init__(
+        self,
+        provider: stock.Provider,
+        key: ModelKey,
+        flags: argparse.Namespace,
+        *,
+        may_ask_hub: bool = False,
+    ) -> None:
+        model, adapter, draft = key
+        if not may_ask_hub:  # as mlx-lm does for a name, while every request waits
+            model, draft = _local_folder(model) or model, draft and (_local_folder(draft) or draft)
+        provider.load(model, adapter, draft)
         self.provider, self.key, self.flags = provider, key, flags
         self.tokenizer: TokenizerWrapper = provider.tokenizer
         eos_tokens(self.tokenizer)  # a bad one fails the load, and not each request
@@ -191,8 +218,7 @@ class Loaded:
 
 
 def _saved_fields(model: str) -> dict[str, Any]:
-    folder = Path(model) if os.path.isdir(model) else hf_repo_to_path(model)
-    file = folder / "generation_config.json"
+    file = Path(_local_folder(model) or hf_repo_to_path(model), "generation_config.json")
     if not file.exists():
         log.warning("%s has no generation_config.json to take defaults from", model)
         return {}

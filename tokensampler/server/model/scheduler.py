@@ -51,7 +51,7 @@ class Scheduler:
         self._cache = PromptCache(flags.prompt_cache_size, flags.prompt_cache_bytes)
         self._model: Loaded | None = None
         self._waiting: dict[int, Job] = {}
-        self._preparing: dict[int, tuple[SideTask[Task], Future[Task | ApiError]]] = {}
+        self._preparing: dict[int, tuple[SideTask, Future[Task | ApiError]]] = {}
         self._ready: dict[int, Task] = {}
         self._tasks: dict[int, Task] = {}
         self._batch: Batched | None = None
@@ -73,10 +73,11 @@ class Scheduler:
         return self._takes_images.get(key)
 
     def _run(self) -> None:
+        """Even the first model is loaded here, since MLX ties a model to its thread."""
         try:
             try:
                 if self._flags.model is not None:
-                    self._load(own_key(self._flags))  # here, since MLX ties a model to its thread
+                    self._load(own_key(self._flags), may_ask_hub=True)
             except Exception as error:
                 self.started.set_exception(error)
                 return
@@ -207,9 +208,9 @@ class Scheduler:
             else:
                 self._alone = Alone(task, self._model, self._cache).steps()
 
-    def _load(self, key: ModelKey) -> Loaded:
+    def _load(self, key: ModelKey, *, may_ask_hub: bool = False) -> Loaded:
         self._model, self._takes_images = None, {}  # two models are never in memory together
-        self._model = Loaded(self._provider, key, self._flags)
+        self._model = Loaded(self._provider, key, self._flags, may_ask_hub=may_ask_hub)
         self._takes_images = {key: self._provider.processor is not None}
         return self._model
 

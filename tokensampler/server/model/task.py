@@ -9,7 +9,7 @@ import tokensampler as ts
 from tokensampler.mlx_lm.bridge import Bridge
 from tokensampler.server.errors import as_api_error
 from tokensampler.server.jobs import Event, Job, Progress, Usage
-from tokensampler.server.model import stock
+from tokensampler.server.model import stock, tokenizing  # noqa: F401 - it acts on import
 from tokensampler.server.model.choice import ChoiceLane
 from tokensampler.server.model.constraints import constraint_for
 from tokensampler.server.model.models import Loaded
@@ -48,7 +48,8 @@ class Task:
         # A prompt gets the text that it gets alone, and a repeat of it new samples.
         seen: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._first_streams = []
-        for ids in (tuple(prompt.ids) for prompt in self.prompts):
+        for prompt in self.prompts:
+            ids = tuple(prompt.ids) if len(self.prompts) > 1 else ()  # a long one is slow to copy
             self._first_streams.append(seen[ids] * self.n)
             seen[ids] += 1
         self.cached_tokens = self._written_tokens = self._reasoning_tokens = 0
@@ -118,9 +119,10 @@ def _texts(body: CompletionBody, model: Loaded) -> list[stock.Prompt]:
 
 def _check_ids(ids: object, model: Loaded) -> None:
     """MLX does not check indices, so an id beyond the embedding could crash the process."""
-    if not isinstance(ids, list) or {type(token) for token in ids} != {int}:
+    if not (isinstance(ids, list) and ids):
         raise ValueError("it must come to a list of one token id or more")
     embedded = getattr(getattr(model.provider.model, "args", None), "vocab_size", None)
     size = min(vocab_size(model.tokenizer), embedded or sys.maxsize)
-    if max(ids) >= size:
-        raise ValueError(f"the model's ids are below {size}, but it holds {max(ids)}")
+    for token in ids:  # max() would keep the GIL throughout
+        if type(token) is not int or token >= size:
+            raise ValueError(f"the model's ids are below {size}, but it holds {token!r:.60}")

@@ -8,8 +8,6 @@ from tokensampler.server.jobs import Delta, Job, Logprob, Usage
 from tokensampler.server.model.models import DEFAULT
 from tokensampler.server.schema.bodies import ChatBody, Json
 
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-
 
 class Answer:
     def __init__(self, job: Job, fingerprint: str) -> None:
@@ -60,10 +58,15 @@ class Answer:
         else:
             choice["delta"] = {"content": delta.text, **parts} if delta.text else parts
         if delta.entries is not None:
-            choice["logprobs"] = {"content": [_entry(entry) for entry in delta.entries]}
+            choice["logprobs"] = {"content": delta.entries}
             if not self._is_chat:
                 choice["logprobs"] |= _columns(delta.entries)
         return choice
+
+
+def _encode(answer: Json) -> str:
+    """json calls back for each log-probability, and so lets other threads have the GIL."""
+    return json.dumps(answer, allow_nan=False, separators=(",", ":"), default=_entry)
 
 
 def _unnumbered(calls: list[Json]) -> list[Json]:
