@@ -6,7 +6,7 @@ import pytest
 import tokensampler as ts
 from tests.emulator import metal_device
 from tests.mlx_lm.loops import CHAINS, LENGTH, PROMPT, expected
-from tests.support.tiny_models import EOS, tiny_llama
+from tests.support.tiny_models import EOS, tiny_llama, tiny_tokenizer
 from tokensampler.mlx_lm import batch_generate
 
 PROMPTS = [PROMPT, PROMPT[:1], PROMPT[4:13], PROMPT]
@@ -204,6 +204,7 @@ def test_texts_an_empty_batch_and_the_end_of_text(lm):
     sampler = ts.Sampler(seed=1)
     assert batch(lm, [bytes(PROMPT).decode()], sampler) == [expected(lm[0], sampler)]
     assert batch(lm, [], sampler, seeds=[]) == []
+    assert batch((lm[0], tiny_tokenizer()), [PROMPT], sampler) == [expected(lm[0], sampler)]
     assert batch(lm, [PROMPT], ts.Sampler(allowed_tokens=[EOS])) == [[]]
 
 
@@ -228,24 +229,28 @@ def test_a_bad_row_harms_no_other(lm):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"seeds": [1]}, "one seed for each of the 2 prompts"),
-        ({"seeds": 1}, "one seed for each of the 2 prompts"),
+        ({"seeds": [1]}, "seeds must hold one item for each of the 2 prompts"),
+        ({"seeds": 1}, "seeds must hold one item for each of the 2 prompts"),
         ({"seeds": [1, -2]}, "seed must be"),
         ({"sampler": ts.Sampler(top_k=[1, 2, 3])}, "settings for 3 rows, but there are 2"),
-        ({"sampler": [ts.Sampler()]}, "one sampler for each of the 2 prompts"),
+        ({"sampler": [ts.Sampler()]}, "sampler must hold one item"),
         ({"sampler": [ts.Sampler(), 1]}, "sampler must be"),
         ({"sampler": None}, "sampler must be"),
         ({"prompts": "text"}, "prompts must be a list"),
         ({"prompts": [1, 2]}, "each of prompts must be"),
         ({"prompts": [[1], []]}, "empty prompt"),
         ({"prompts": [[1], [9_999_999]]}, "ids below the model's"),
-        ({"stream": [1]}, "one stream for each of the 2 prompts"),
+        ({"stream": [1]}, "stream must hold one item"),
         ({"stream": -1}, "stream must be"),
         ({"generated": [1, 2]}, "each of generated must be"),
         ({"generated": [[1], [999]]}, "ids below the model's"),
-        ({"logits_processors": [[]]}, "logits_processors must be for 2"),
-        ({"all_tokens": [[1]]}, "all_tokens must be for 2"),
-        ({"max_tokens": [1]}, "max_tokens"),
+        ({"logits_processors": [[]]}, "logits_processors must hold one item"),
+        ({"all_tokens": [[1]]}, "all_tokens must hold one item"),
+        ({"max_tokens": [1]}, "max_tokens must hold one item"),
+        ({"max_tokens": None}, "max_tokens must hold only numbers"),
+        ({"seeds": [1, None]}, "seeds must hold only numbers"),
+        ({"logits_processors": [lambda tokens, scores: None]}, "MLX scores .* returned NoneType"),
+        ({"logits_processors": [lambda tokens, scores: scores[0]]}, r"returned array\(257,\)"),
     ],
 )
 def test_bad_arguments(lm, arguments, message):

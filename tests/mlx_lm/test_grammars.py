@@ -121,7 +121,7 @@ def test_bad_grammars(lm, person):
     with pytest.raises(TypeError, match="grammar must be"):
         generation_kwargs(ts.Sampler(), grammar=PERSON)
     for grammar, message in [
-        ([person], "grammar must be for 2 prompts"),
+        ([person], "grammar must hold one item"),
         ("[a-z]+", "grammar must be"),
         (Grammar.regex("a", lm[1], end_tokens=10), "add_eos_token"),
     ]:

@@ -4,17 +4,19 @@ import argparse
 import io
 import json
 import sys
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokensampler import InvalidScoresError
+from tokensampler import Explanation, InvalidScoresError
 from tokensampler.cli import sampler_flags
 from tokensampler.cli.errors import CommandError, import_extra, loading
 from tokensampler.extras import model_source
 from tokensampler.terminal import escape_controls
 
 if TYPE_CHECKING:
+    import mlx.core as mx
     from mlx_lm.generate import GenerationResponse
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -59,8 +61,7 @@ def run(args: argparse.Namespace) -> int:
     schema = None if args.json_schema is None else _read_schema(args.json_schema)
     text = _prompt_text(args.prompt)
     mlx_lm = import_extra("mlx_lm", "mlx")
-    from tokensampler.cli.explaining import ExplainingPair
-    from tokensampler.mlx_lm.pair import Pair
+    from tokensampler.mlx_lm import generation_kwargs
 
     with loading(args.model):
         model, tokenizer = mlx_lm.load(model_source(args.model))
@@ -68,16 +69,21 @@ def run(args: argparse.Namespace) -> int:
     folder = _folder(args.model) if args.defaults else None
     sampler, max_tokens = sampler_flags.sampler_and_limit(args, tokenizer, folder)
     grammar = None if schema is None else _grammar(schema, tokenizer)
-    if args.explain:
-        pair: Pair = ExplainingPair(sampler, prompt, grammar, tokenizer)
-    else:
-        pair = Pair(sampler, prompt, grammar=grammar)
+    explanations: deque[Explanation] = deque()  # mlx-lm draws ahead of what it yields
+
+    def explain(tokens: "mx.array", scores: "mx.array") -> "mx.array":
+        if not pair.finished:
+            explanations.append(pair.generation.fork().explain(scores, tokenizer=tokenizer))
+        return scores
+
+    own = [explain] if args.explain else []
+    kwargs = generation_kwargs(sampler, prompt=prompt, grammar=grammar, logits_processors=own)
+    pair = kwargs["sampler"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes in any script
 
-    last = _write(
-        mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens, **pair.kwargs()), pair, grammar
-    )
+    responses = mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens, **kwargs)
+    last = _write(responses, pair, grammar, explanations)
     if grammar is not None and last.finish_reason != "stop":
         print(f"the JSON is cut short: raise --max-tokens above {max_tokens}", file=sys.stderr)
         return 1
@@ -158,10 +164,13 @@ def _folder(model: str) -> Path:
 
 
 def _write(
-    responses: Iterable["GenerationResponse"], pair: "Pair", grammar: "Grammar | None"
+    responses: Iterable["GenerationResponse"],
+    pair: "Pair",
+    grammar: "Grammar | None",
+    explanations: deque[Explanation],
 ) -> "GenerationResponse":
     """Print the text and then, however it ends, the seed. The result is the last response."""
-    explanations, held, last = getattr(pair, "explanations", None), "", None
+    held, last = "", None
     # Under a schema the thinking goes to standard error, which leaves the output valid JSON.
     matcher = None if grammar is None else grammar.matcher(pair.generation.prompt)
     try:
@@ -174,7 +183,7 @@ def _write(
             piece = (
                 escape_controls(last.text) if grammar is None or thinking else _as_json(last.text)
             )
-            if explanations is not None:
+            if explanations:
                 print(explanations.popleft(), end="\n\n", flush=True)
                 held += piece
             else:

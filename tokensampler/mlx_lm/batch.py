@@ -1,8 +1,10 @@
 """mlx-lm's batch_generate, with a seed and a sampler's state for each prompt."""
 
 import itertools
+import reprlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, TypeVar
 
 import mlx.nn as nn
 import numpy as np
@@ -10,12 +12,15 @@ from mlx_lm.generate import BatchResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from tokensampler import Hook, InvalidScoresError, Sampler
-from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.bridge import Bridge, Lane, on_host
 from tokensampler.mlx_lm.generator import running
 from tokensampler.mlx_lm.pair import require_sampler
-from tokensampler.settings import token_ids
+from tokensampler.mlx_lm.processors import for_request
+from tokensampler.settings import eos_tokens, token_ids
 from tokensampler.typing import Constraint, Ids
+
+_T = TypeVar("_T")
+_Processors = Iterable[Hook] | Sequence[Iterable[Hook]]
 
 
 def batch_generate(
@@ -30,7 +35,7 @@ def batch_generate(
     by_prompt: bool = False,
     grammar: Constraint | Sequence[Constraint | None] | None = None,
     max_tokens: int | Sequence[int] = 128,
-    logits_processors: Iterable[Hook] | Sequence[Iterable[Hook]] | None = None,
+    logits_processors: _Processors | None = None,
     prompt_caches: Sequence[list[object]] | None = None,
     all_tokens: Sequence[Ids] | None = None,
     verbose: bool = False,
@@ -67,23 +72,24 @@ def batch_generate(
         raise TypeError("batch_generate takes seeds=, with one for each prompt, and no seed=")
     ids = [_encode(tokenizer, prompt) for prompt in prompts]
     count = len(ids)
-    cached = _for_each_prompt("all_tokens", all_tokens, count)
-    written = _for_each_prompt("generated", generated, count)
+    cached = _id_lists("all_tokens", all_tokens, count)
+    written = _id_lists("generated", generated, count)
     inputs = [prompt + more for prompt, more in zip(ids, written, strict=True)]
     if [] in inputs:
         raise ValueError(f"prompts must hold no empty prompt, but prompt {inputs.index([])} is one")
     _check_vocabulary(model, inputs)
-    limits = _limits(max_tokens, count)
-    own = processors.for_each_prompt(logits_processors, count)
+    limit = np.asarray(max_tokens)
+    limits = _numbers("max_tokens", limit if limit.ndim else limit.repeat(count), count)
+    own = _processors(logits_processors, count)
     samplers, row_seeds, streams = _samplers_and_keys(sampler, seeds, stream, by_prompt, count)
-    grammars = _grammars(grammar, tokenizer.eos_token_ids, count)
-    bridge, lanes = Bridge(tokenizer.eos_token_ids), []
+    bridge, lanes = Bridge(eos_tokens(tokenizer)), []
+    grammars = _grammars(grammar, bridge.end_tokens, count)
     for i, each in enumerate(samplers):
         generation = each.start(
             cached[i] + ids[i],
             seed=row_seeds[i],
             stream=streams[i],
-            generated=written[i] or None,
+            generated=written[i],
             grammar=grammars[i],
             by_prompt=by_prompt,
         )
@@ -159,21 +165,42 @@ def _check_vocabulary(model: nn.Module, prompts: list[list[int]]) -> None:
         raise ValueError(f"prompts must hold ids below the model's {size}, but hold {highest}")
 
 
-def _for_each_prompt(name: str, lists: Sequence[Ids | None] | None, count: int) -> list[list[int]]:
-    rows = [None] * count if lists is None else list(lists)
-    if len(rows) != count:
-        raise ValueError(f"{name} must be for {count} prompts, but is for {len(rows)}")
+def _one_each(name: str, given: Iterable[_T], count: int) -> list[_T]:
+    items = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(items, Iterable) and len(rows := list(items)) == count:
+        return rows
+    raise ValueError(
+        f"{name} must hold one item for each of the {count} prompts, but is {reprlib.repr(given)}"
+    )
+
+
+def _id_lists(name: str, given: Sequence[Ids | None] | None, count: int) -> list[list[int]]:
+    rows = [None] * count if given is None else _one_each(name, given, count)
     return [[] if ids is None else list(token_ids(f"each of {name}", ids)) for ids in rows]
+
+
+def _numbers(name: str, given: Iterable[int], count: int) -> list[int]:
+    numbers = _one_each(name, given, count)
+    if wrong := [number for number in numbers if not isinstance(number, Real)]:
+        raise ValueError(f"{name} must hold only numbers, but holds {wrong[0]!r:.60}")
+    return numbers
+
+
+def _processors(given: _Processors | None, count: int) -> list[list[Hook]]:
+    """From one list for all prompts, or a list of lists."""
+    own = list(given) if isinstance(given, Iterable) else given
+    if isinstance(own, list) and own and all(isinstance(each, list | tuple) for each in own):
+        return [for_request(each) for each in _one_each("logits_processors", own, count)]
+    return [for_request(own) for _ in range(count)]
 
 
 def _grammars(
     given: Constraint | Sequence[Constraint | None] | None, stops: Collection[int], count: int
-) -> Sequence[Constraint | None]:
-    grammars = (
+) -> list[Constraint | None]:
+    listed = (
         given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
     )
-    if len(grammars) != count:
-        raise ValueError(f"grammar must be for {count} prompts, but is for {len(grammars)}")
+    grammars = _one_each("grammar", listed, count)
     for grammar in grammars:
         if unknown := [token for token in getattr(grammar, "end_tokens", ()) if token not in stops]:
             raise ValueError(
@@ -183,45 +210,27 @@ def _grammars(
     return grammars
 
 
-def _limits(max_tokens: int | Sequence[int], count: int) -> list[int]:
-    limits = np.asarray(max_tokens)
-    if limits.shape not in ((), (count,)):
-        raise ValueError(f"max_tokens must be one number, or one for each of the {count} prompts")
-    return list(np.broadcast_to(limits, count).tolist())
-
-
-def _one_each(name: str, noun: str, given: object, count: int) -> list[int]:
-    """One value for each prompt, kept as objects: NumPy would round seeds beyond 2^63."""
-    values = np.array(given.tolist() if hasattr(given, "tolist") else given, object)
-    if values.shape != (count,) or None in values:
-        raise ValueError(
-            f"{name} must hold one {noun} for each of the {count} prompts, but is {values.tolist()}"
-        )
-    return list(values)
-
-
 def _samplers_and_keys(
     sampler: Sampler | Sequence[Sampler],
-    seeds: object,
+    seeds: Sequence[int] | None,
     stream: int | Sequence[int] | None,
     by_prompt: bool,
     count: int,
 ) -> tuple[list[Sampler], Sequence[int | None], Sequence[int | None]]:
     """Each prompt's sampler, the seed that replaces that sampler's, and its stream."""
     if isinstance(sampler, list | tuple):
-        if len(sampler) != count:
-            raise ValueError(f"there must be one sampler for each of the {count} prompts, or one")
-        samplers, shares_seed = [require_sampler(each) for each in sampler], False
+        samplers = [require_sampler(each) for each in _one_each("sampler", sampler, count)]
+        shares_seed = False
     else:
         one = require_sampler(sampler)
         if isinstance(one.seed, list):
             seeds, one = one.seed if seeds is None else seeds, one.replace(seed=None)
         samplers, shares_seed = one.split(count), seeds is None and not by_prompt
-    row_seeds = [None] * count if seeds is None else _one_each("seeds", "seed", seeds, count)
+    row_seeds = [None] * count if seeds is None else _numbers("seeds", seeds, count)
     if stream is None and by_prompt:
         # The sampler takes as the stream how often it has seen each prompt.
         return samplers, row_seeds, [None] * count
     if stream is None or isinstance(stream, int | np.integer):
         first = int(stream or 0)
         return samplers, row_seeds, [first + (row if shares_seed else 0) for row in range(count)]
-    return samplers, row_seeds, _one_each("stream", "stream", stream, count)
+    return samplers, row_seeds, _numbers("stream", stream, count)

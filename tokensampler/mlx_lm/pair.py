@@ -6,12 +6,12 @@ check how it is called, and can report an error only by raising it from inside t
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypedDict
 
 import mlx.core as mx
 
-from tokensampler import Hook, Sampler, ThinkingBudget
+from tokensampler import Generation, Hook, Sampler, ThinkingBudget
 from tokensampler.mlx_lm import processors
 from tokensampler.mlx_lm.bridge import Bridge, Lane, draw_together
 from tokensampler.typing import Constraint, Ids
@@ -55,7 +55,9 @@ def generation_kwargs(
         logits_processors: run before the sampler's chain, on the whole history.
     """
     own = processors.for_request(logits_processors)
-    return Pair(require_sampler(sampler), prompt, seed, stream, generated, grammar, own).kwargs()
+    start = functools.partial(require_sampler(sampler).start, seed=seed, stream=stream)
+    pair = Pair(start, prompt, generated, grammar, own)
+    return {"sampler": pair, "logits_processors": processors.EndingInOurs([pair.process])}
 
 
 class Pair(Lane):
@@ -63,21 +65,20 @@ class Pair(Lane):
 
     def __init__(
         self,
-        sampler: Sampler,
+        start: Callable[..., Generation],
         prompt: Ids | None,
-        seed: int | None = None,
-        stream: int = 0,
-        generated: Ids | None = None,
-        grammar: Constraint | None = None,
-        own_processors: Sequence[Hook] = (),
+        generated: Ids | None,
+        grammar: Constraint | None,
+        own_processors: Sequence[Hook],
     ) -> None:
-        self._start = functools.partial(sampler.start, seed=seed, stream=stream, grammar=grammar)
-        self._grammar, self._has_prompt = grammar, prompt is not None
+        self._start, self._grammar, self._has_prompt = start, grammar, prompt is not None
         if prompt is None and generated is not None:
             # Only the prompt tells whether `generated` is a thought, so `_begin` adds the grammar.
             grammar = None
-        generation = self._start(prompt, generated=generated, grammar=grammar)
-        super().__init__(Bridge(), generation, own_processors)
+        super().__init__(
+            Bridge(), start(prompt, generated=generated, grammar=grammar), own_processors
+        )
+        sampler = self.generation.sampler
         has_budget = any(isinstance(stage, ThinkingBudget) for stage in sampler.stages)
         self._has_controls = self._grammar is not None or bool(sampler.controls) or has_budget
         self._follows_text = sampler.needs_history or self._has_controls
@@ -103,9 +104,6 @@ class Pair(Lane):
     def looped(self) -> tuple[str, ...]:
         """The phases, "thinking" and "answer", that a `RepetitionLimit` has ended."""
         return self.generation.looped
-
-    def kwargs(self) -> GenerationKwargs:
-        return {"sampler": self, "logits_processors": processors.EndingInOurs([self.process])}
 
     def process(self, tokens: mx.array, scores: mx.array) -> mx.array:
         if self._bridge.scores:
@@ -146,18 +144,13 @@ class Pair(Lane):
             end = self.generation.tokens[-1:]
             self.generation.append(end)
             self._token = mx.array(end, mx.uint32)
+        elif self._stays_behind:
+            self._token = draw_together({self: scores})
+            if self.position == self._end_of_round or self._one_at_a_time:
+                self._raise_failure()  # the loop will wait for this token, and then write it
         else:
-            self._token = self.draw(scores)
+            self._token = self.generation.step(scores)  # waits no more, and costs less than a batch
         return self._token
-
-    def draw(self, scores: mx.array) -> mx.array:
-        """Move `self.generation` on by one token. A subclass can ask it for more than the id."""
-        if not self._stays_behind:  # then a step waits for nothing more, and is the cheapest call
-            return self.generation.step(scores)
-        token = draw_together({self: scores})
-        if self.position == self._end_of_round or self._one_at_a_time:
-            self._raise_failure()  # the loop is about to wait for this token, and then writes it
-        return token
 
     def _raise_failure(self) -> None:
         if self.draws and (error := self.draws.popitem()[1].error):
@@ -198,7 +191,7 @@ class Pair(Lane):
                 )
             if self._follows_text:
                 prompt = tokens[: max(tokens.size - len(generated), 0)]
-                self.generation = self._start(prompt, generated=generated or None)
+                self.generation = self._start(prompt, generated=generated, grammar=self._grammar)
         self._first = tokens
         if tokens.size == 1:  # this may be a draft loop with no draft tokens
             self._end_of_round = 0

@@ -20,19 +20,8 @@ def for_request(processors: object) -> list[Hook]:
     return [each.for_request() if hasattr(each, "for_request") else each for each in given]
 
 
-def for_each_prompt(
-    processors: Iterable[Hook] | Iterable[Iterable[Hook]] | None, count: int
-) -> list[list[Hook]]:
-    """From one list for all prompts, or a list of lists."""
-    given = list(processors) if isinstance(processors, Iterable) else processors
-    if not (isinstance(given, list) and given and all(isinstance(p, list | tuple) for p in given)):
-        return [for_request(given) for _ in range(count)]
-    if len(given) != count:
-        raise ValueError(f"logits_processors must be for {count} prompts, but is for {len(given)}")
-    return [for_request(each) for each in given]
-
-
 def run(processors: Iterable[Hook], tokens: mx.array, scores: mx.array) -> mx.array:
+    rows = scores.shape[:-1]
     for processor in processors:
         try:
             scores = processor(tokens, scores)
@@ -43,6 +32,11 @@ def run(processors: Iterable[Hook], tokens: mx.array, scores: mx.array) -> mx.ar
                 f"{type(processor).__name__} failed ({error}). It takes only torch tensors: "
                 "tokensampler.hf.wrap(processor) gives it those"
             ) from error
+    if not isinstance(scores, mx.array) or scores.shape[:-1] != rows:
+        raise TypeError(
+            "logits_processors must return MLX scores [1, V], but returned "
+            f"{type(scores).__name__}{getattr(scores, 'shape', '')}"
+        )
     return scores
 
 
