@@ -169,6 +169,8 @@ def test_defaults_from_the_model(run, text, tmp_path):  # noqa: F811
     assert generate(config, "--temp=0.7", "--max-tokens=7")[1] == flagged
     assert generate({}, f"--max-tokens={LENGTH}")[1] == text(ts.Sampler(temperature=0))
     assert generate({}, f"--max-tokens={LENGTH}", "--top-k=9")[1] == text(ts.Sampler(top_k=9))
+    _, out, err = generate({"top_k": 9, "max_new_tokens": LENGTH})
+    assert (out, "top_k would do nothing" in err) == (text(ts.Sampler(temperature=0)), True)
     assert generate(config | {"max_new_tokens": 7.0}, "--temp=0.7")[1] == flagged
     assert generate(config | {"eos_token_id": [float(EOS)]})[1] == generate(config)[1]
     assert_one_line(generate({"eos_token_id": [str(EOS)]}), "eos_token_id must hold integer")

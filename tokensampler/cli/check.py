@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    mx = _mlx()
+    mx = _if_installed("mlx.core")
     _print_section("Versions", list(_versions(mx)))
     row = np.random.default_rng(0).gumbel(-12, 0.8, (1, VOCAB_SIZE)).astype(np.float32)
     scores = {"cpu": row if mx is None else mx.array(row)}
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"  {name}: {escape_controls(line)}")
 
     sound = {name: scores[name] for name, found in problems.items() if not found}
-    has_mlx_lm = mx is not None and timing.mlx_lm_module("generate")
+    has_mlx_lm = mx is not None and _if_installed("mlx_lm")
     peer = {"mlx-lm": scores["cpu"]} if has_mlx_lm else {}
     kind = "NumPy" if mx is None else "MLX"
     title = f"Median microseconds a token ({VOCAB_SIZE:,} synthetic float32 scores, {kind})"
@@ -71,9 +71,9 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _mlx() -> Any:
+def _if_installed(module: str) -> ModuleType | None:
     with contextlib.suppress(ImportError):
-        return device.mlx()
+        return importlib.import_module(module)
     return None
 
 
@@ -93,7 +93,7 @@ def _print_loop(mx: ModuleType, name: str | None, names: list[str]) -> None:
         print("  No loop with a schema was timed, since llguidance is not installed.")
 
 
-def _versions(mx: Any) -> Iterator[list[str]]:
+def _versions(mx: ModuleType | None) -> Iterator[list[str]]:
     yield ["tokensampler", __version__]
     yield ["Python", platform.python_version()]
     for package in PACKAGES:

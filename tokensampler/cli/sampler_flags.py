@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,7 @@ def check(args: argparse.Namespace) -> None:
 def sampler_and_limit(
     args: argparse.Namespace, tokenizer: Tokenizer, folder: Path | None
 ) -> tuple[Sampler, int]:
-    """With the most tokens to write. `folder` has the model's defaults, if those were asked for."""
+    """The sampler, and the most tokens to write. `folder` is given for `--defaults model`."""
     keywords, limit = _keywords(args), args.max_tokens
     options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
     dialect = ORDERS[options.pop("order", "transformers")]
@@ -145,12 +146,15 @@ def sampler_and_limit(
 
 def _over_config(saved: dict[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """A flag replaces the config's setting, and one for sampling turns sampling on."""
-    overrides = keywords | ({"do_sample": True} if config.unused_if_greedy(keywords) else {})
-    return config.in_our_names(config.overridden(saved, overrides))
+    samples = bool(config.unused_if_greedy(keywords)) or saved.get("do_sample")
+    if samples is None and (unused := config.unused_if_greedy(saved | keywords)):
+        note = f"the model's config has no do_sample, so {', '.join(unused)} would do nothing"
+        print(f"{note}: give --temperature to sample", file=sys.stderr)
+    return config.in_our_names(config.overridden(saved, keywords | {"do_sample": samples}))
 
 
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """Those of the flags that were given."""
+    """The keywords of Sampler whose flags were given."""
     keywords = {name: getattr(args, name) for name in (*KEYWORDS, *_OPTIONS)}
     if "temperature" not in args.given:
         del keywords["temperature"]

@@ -38,12 +38,6 @@ Draws = Callable[[Array], Array]
 Model = Callable[[Array], Array]  # from ids to scores
 
 
-def mlx_lm_module(name: str) -> ModuleType | None:
-    with contextlib.suppress(ImportError):
-        return importlib.import_module(f"mlx_lm.{name}")
-    return None
-
-
 def _stock_sampler(temperature: float, **others: float) -> Draws:
     make_sampler = importlib.import_module("mlx_lm.sample_utils").make_sampler
     sampler: Draws = make_sampler(temperature, **others)
@@ -128,7 +122,7 @@ def has_grammars() -> bool:
 def _controlled_rates(
     mx: ModuleType, model: Model, makers: Iterable[Callable[..., Sampler]]
 ) -> list[str]:
-    """mlx-lm has neither control, so its figure is that of the same cuts with none."""
+    """mlx-lm has no schema and no budget, so its sampler is timed with only the same cuts."""
     from tokensampler.grammar import Grammar
     from tokensampler.mlx_lm import generation_kwargs
 
@@ -150,7 +144,7 @@ def _rates(
     prompt: list[int],
     requests: Sequence[Callable[[], Mapping[str, object]]],
 ) -> list[str]:
-    """Each request gives the keywords of a run of mlx-lm's loop. They take turns."""
+    """Time mlx-lm's loop with the keywords that each request returns, in interleaved rounds."""
     generate_step = importlib.import_module("mlx_lm.generate").generate_step
     runs = [
         [_rate(generate_step(mx.array(prompt), model, max_tokens=-1, **x())) for x in requests]

@@ -5,9 +5,8 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 from tokensampler.caller import warn
 
@@ -70,7 +69,7 @@ def _stand_in(original: _Maker, home: ModuleType) -> _Maker:
         if _FINDER not in sys.meta_path:  # a reference to it has outlived `uninstall`
             return original(*args, **kwargs)
         try:
-            return _our_sampler(_named(signature, args, kwargs), home)
+            return _our_sampler(home, signature, args, kwargs)
         except (TypeError, ValueError) as error:  # the program may well run on the original
             name = str(error).partition(" ")[0]  # a message starts with the argument at fault
             if name not in _warned:
@@ -81,29 +80,24 @@ def _stand_in(original: _Maker, home: ModuleType) -> _Maker:
     return make_sampler
 
 
-def _named(
-    signature: inspect.Signature, args: Sequence[object], kwargs: dict[str, object]
-) -> dict[str, Any]:
-    """The call's arguments, by the original's order and with its defaults: the packages differ."""
+def _our_sampler(
+    home: ModuleType, original: inspect.Signature, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    """For a call of the original, whose order of arguments and defaults depend on its package."""
     from tokensampler.drop_in.sampler import make_sampler  # NumPy and the core load only now
 
-    known, theirs = inspect.signature(make_sampler).parameters, signature.parameters
+    ours, theirs = inspect.signature(make_sampler).parameters, original.parameters
     shared = {name: value for name, value in kwargs.items() if name in theirs}
-    given = signature.bind(*args, **shared).arguments | kwargs
-    if unknown := [name for name in given if name not in known]:
+    given = original.bind(*args, **shared).arguments | kwargs
+    if unknown := [name for name in given if name not in ours]:
         raise TypeError(f"{', '.join(unknown)} is not an argument that it knows")
-    return {name: theirs[name].default for name in theirs if name in known} | given
-
-
-def _our_sampler(arguments: dict[str, Any], home: ModuleType) -> object:
-    from tokensampler.drop_in.sampler import make_sampler
-
+    arguments = {name: theirs[name].default for name in theirs if name in ours} | given
     if clamp := getattr(home, "clamp_temperature", None):  # mlx-vlm has a lowest temperature
         arguments["temp"] = clamp(arguments["temp"])
-    sampler = make_sampler(**arguments)
+    sampler = make_sampler(**arguments)  # type: ignore[arg-type]
     if sampler.temp != 0 or sampler.seed is not None:
         return sampler
-    # mlx-lm has one greedy sampler, and its batches draw in one call if their rows share a sampler.
+    # A batch of mlx-lm draws in one call only if its rows share a sampler, as its greedy rows do.
     if len(_greedy) >= _MOST_GREEDY:
         _greedy.clear()
     return _greedy.setdefault(repr(arguments), sampler)
@@ -121,12 +115,12 @@ class _Finder:
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment, arg-type]
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: SourceFileLoader) -> None:
         self._loader = loader
 
     def __getattr__(self, name: str) -> object:

@@ -27,7 +27,7 @@ class MadeSampler(ts.Sampler):
 
     @classmethod
     def showing(cls, sampler: ts.Sampler, shown: dict[str, object]) -> "MadeSampler":
-        """Make a new sampler one of these. A copy would lose what `replace` lets it share."""
+        """Change a new sampler's class. A copy would lose the state that `replace` shares."""
         sampler.__class__ = cls
         vars(sampler).update(shown, _shown=shown)
         return cast(MadeSampler, sampler)

@@ -1,7 +1,7 @@
 """The logits processor and the sampler of one request, in a loop that is the user's.
 
-Our own loops use a lane rightly, and look at each draw when they write its token. A pair has to
-check how it is called, and can report an error only by raising it from inside the loop.
+Unlike a lane in one of our own loops, a pair has to check how it is called, and can report an
+error only by raising it from inside the loop.
 """
 
 import functools
@@ -61,7 +61,7 @@ def generation_kwargs(
 
 
 class Pair(Lane):
-    """A lane on a bridge of its own. `process` is the processor, and calling it is the sampler."""
+    """A lane on a bridge of its own. `process` is the processor, and the object is the sampler."""
 
     def __init__(
         self,

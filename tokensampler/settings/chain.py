@@ -81,7 +81,7 @@ class _Builder:
         return chain
 
     def _tempered(self, cut: Stage) -> list[Stage]:
-        """The cut between the temperature and its inverse. Neither changes the scores."""
+        """The cut on tempered scores. The inverse temperature then restores them for the rest."""
         given = np.array(self._get("temperature"), np.float64)
         scale = np.where(given > 0, given, 1)  # a greedy row has no inverse, and needs none
         if (scale == 1).all():
@@ -89,7 +89,7 @@ class _Builder:
         return [stages.Temperature(scale.tolist()), cut, stages.Temperature((1 / scale).tolist())]
 
     def _thinking(self) -> list[Stage]:
-        """A budget needs a Thinking. So does a loop limit, to end a thought and not the text."""
+        """A Thinking holds the budget, and lets a loop limit end a thought instead of the text."""
         budget, tokenizer = self._get("thinking_budget"), self._tokenizer
         if budget is None and (tokenizer is None or not self._get("repetition_detection")):
             return []
@@ -162,7 +162,7 @@ class _Builder:
                 return limit
         make: Callable[..., Stage] = STAGES[name]
         if _is_zero(value) and 0 in STAGES[name]._op.off:
-            # A stage that is off still checks its options, which a dialect may let pass.
+            # Even a stage that is off would check its options, and refuse that 0.
             options = {}
         return make(value, **options)
 
@@ -171,7 +171,7 @@ class _Builder:
         for name, option in OPTIONS.items():
             if stage in option.stages and name in self._settings.values:
                 options[option.field] = value = self._get(name)
-                # A Span lets a 0 pass unchecked in case the stage is off, but here it is on.
+                # A dialect's `Span` lets an invalid 0 through for a stage that is off. This is on.
                 if _is_zero(value) and not _is_zero(self._get(stage)):
                     with self._settings.blaming(name):
                         ENTRIES[name].check(name, value)
@@ -188,8 +188,9 @@ class _Builder:
         return sums
 
     def _need(self, what: str = "tokenizer=") -> Tokenizer:
+        """The tokenizer, for a setting that cannot do without. `what` is what the user can pass."""
         if self._tokenizer is None:
-            raise ValueError(f"it needs a tokenizer: pass {what}")
+            raise ValueError(f"it needs a tokenizer, so pass {what}")
         return self._tokenizer
 
 

@@ -88,7 +88,7 @@ def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 
 
 def in_our_names(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For the dialect of transformers. Without do_sample, a setting for sampling turns it on."""
+    """A config as settings for `Settings.read`. A sampling setting implies an absent do_sample."""
     settings = _renamed(config)
     words = _bad_words(config)
     _extend(settings, "banned_tokens", [ids[0] for ids in words if len(ids) == 1])
@@ -123,7 +123,7 @@ def server_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _renamed(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Less the bad words, do_sample and eos_token_id."""
+    """The settings in our names. bad_words_ids, do_sample and eos_token_id are left out."""
     dropped = (*_TRANSLATED, "eos_token_id")
     settings = {name: v for name, v in config.items() if v is not None and name not in dropped}
     if (fewest := _min_tokens(config)) is not None:
@@ -173,7 +173,7 @@ def _samples(settings: Mapping[str, Any]) -> bool:
 
 
 def _not_honoured(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Each such setting's name, and how to show it."""
+    """The settings that no stage can follow, each with its text for the error."""
     problems = {}
     for name, value in settings.items():
         if value is None:
@@ -213,7 +213,7 @@ def unused_if_greedy(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _point_out_unused(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Greedy was not asked for in so many words, yet there are settings for sampling."""
+    """Without do_sample, refuse overrides that ask for sampling, and warn of a config that does."""
     if "do_sample" in overrides:
         return
     for given, refuse in (overrides, True), (settings, False):

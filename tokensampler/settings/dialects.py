@@ -26,7 +26,8 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """
+    """How one peer reads its settings.
+
     Attributes:
         order: the settings that turn stages on, in the order in which those run.
         names: each name that it takes, with our own name for that setting.

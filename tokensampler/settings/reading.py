@@ -30,9 +30,10 @@ class _SettingTypeError(SettingError, TypeError):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """
+    """Checked settings.
+
     Attributes:
-        values: the settings that were given, by our names. None is the meaning of a `Span`.
+        values: those that were given, by our names. One is None if a `Span` has turned it off.
         spelled: the name under which each was given, for an error to use.
     """
 

@@ -28,7 +28,7 @@ def _ruled(rule: Rule, help: str) -> Entry:
 
 
 def _entry(field: dataclasses.Field[Any], help: str) -> Entry:
-    """That of a stage's field. One that holds no numbers is named for what it holds."""
+    """The entry for a field of a stage. A field with no rule is told by its name."""
     if "rule" in field.metadata:
         return _ruled(field.metadata["rule"], help)
     if "switch" in field.metadata:
