@@ -141,7 +141,7 @@ def long_tailed(exponent, step=2.0**-30):
     return rows.log_of(2 ** -(np.round(depths / step) * step))
 
 
-@pytest.mark.parametrize("exponent", [1.1, 1.35], ids=["band", "head"])
+@pytest.mark.parametrize("exponent", [1.1, 1.35, 1.45], ids=["band", "head", "tail"])
 @pytest.mark.parametrize("variant", ["plain", "bfloat16", "then_hot", "then_cold", "deferred"])
 def test_top_p_drawn_from_rough_sums(backend, exponent, variant):
     scores = rows.stored_as(variant if variant == "bfloat16" else "float32", long_tailed(exponent))
@@ -151,6 +151,24 @@ def test_top_p_drawn_from_rough_sums(backend, exponent, variant):
         stages.insert(0, ts.PresencePenalty(1))
         inputs = {"tokens": list(range(0, 6000, 3)), "mask": rows.bitmask(np.arange(6000) % 7 > 0)}
     backend.check(stages, scores, wants=[TOKEN_ONLY], draws=400, **inputs)
+
+
+@pytest.mark.parametrize("temperature", [1, 1.25])
+@pytest.mark.parametrize("top", [0, 4096])
+def test_top_p_whose_tail_only_just_turns_a_fork(backend, top, temperature):
+    """One half has the top token, and the other a plateau of which top-p drops 64 tokens."""
+    shares = np.array([Key(aim.SEED, stream, 0).word(12) / 2**64 for stream in range(1000)])
+    odds = shares / (1 - shares) if top else (1 - shares) / shares  # of the plateau, at the fork
+    streams = np.flatnonzero((odds > 0.01) & (odds < 0.1))[:48]
+    misses = np.resize([-0.02, -0.002, 0.002, 0.002], len(streams))
+    levels = (odds[streams] * (1 + misses) / (4096 - 64)) ** temperature
+    weights = np.zeros((len(streams), 8192))
+    weights[:, top : top + 4096 : 128] = levels[:, None] / 2  # so that no block is negligible
+    weights[:, 4096 - top :][:, :4096], weights[:, top] = levels[:, None], 1
+    dropped = (64 + 31 / 2) * levels
+    stages = [ts.TopP(1 - dropped / weights.sum(axis=1)), ts.Temperature(temperature)]
+    tokens = backend.run(stages, rows.log_of(weights), seed=aim.SEED, stream=streams).token
+    assert len(streams) == 48 and (tokens == top).tolist() == (misses < 0).tolist()
 
 
 @functools.cache

@@ -85,12 +85,7 @@ inline std::optional<Cut> draw_in_band(Workspace& work, Band band, const ComingD
     if (!must_go_left && bounds_go_left(possible, sure, low, middle, high, word)) return {};
     (must_go_left ? high : low) = middle;
   }
-  const float* const scores = row.read(low);
-  List& list = row.new_list(kBlock);
-  for (size_t i = 0; i < row.length(low); ++i) list.push(scores[i], int32_t(low * kBlock + i));
-  list.finish(), list.keep({band.low});
-  expect(list.size > 0);
-  return draw_early(work, list, {band.high}, draw);
+  return draw_in_block(work, low, {band.high}, {band.low}, draw);
 }
 
 }  // namespace tokensampler::TS_ISA

@@ -19,11 +19,13 @@ inline Mass sum_between(const float* weights, size_t begin, size_t end) {
   });
 }
 
-// The token, given that the cut keeps all that `narrow` does and nothing outside the list.
-// A fork goes left more readily the more mass is on its left and the less on its right, so it is
-// decided if both extremes of the doubtful mass agree.
-inline std::optional<Cut> draw_early(Workspace& work, const List& list, Cut narrow,
-                                     const ComingDraw& draw) {
+// A list's weights in the coming draw. Each is in one of the two arrays, and is 0 in the other.
+struct SplitWeights {
+  const float *sure, *doubtful;
+};
+
+inline SplitWeights split_weights(Workspace& work, const List& list, Cut narrow,
+                                  const ComingDraw& draw) {
   float* const sure = work.values.reserve(list.size);
   float* const doubtful = work.doubtful.reserve(list.size);
   const int32_t* const ids = list.ids.data();
@@ -33,7 +35,16 @@ inline std::optional<Cut> draw_early(Workspace& work, const List& list, Cut narr
     const Ints is_kept = narrow.keeps(load(&list.scores[i]), load<Ints>(ids + i));
     store(sure + i, or_zero(is_kept, weights)), store(doubtful + i, or_zero(~is_kept, weights));
   });
+  return {sure, doubtful};
+}
 
+// The token, given that the cut keeps all that `narrow` does and nothing outside the list.
+// A fork goes left more readily the more mass is on its left and the less on its right, so it is
+// decided if both extremes of the doubtful mass agree.
+inline std::optional<Cut> draw_early(Workspace& work, const List& list, Cut narrow,
+                                     const ComingDraw& draw) {
+  const auto [sure, doubtful] = split_weights(work, list, narrow, draw);
+  const int32_t* const ids = list.ids.data();
   size_t low = 0, high = list.size;
   Mass all_sure = total_of(sure, high), all_doubtful = total_of(doubtful, high);
   while (high - low > 1) {
@@ -53,6 +64,24 @@ inline std::optional<Cut> draw_early(Workspace& work, const List& list, Cut narr
   }
   expect(std::isfinite(list.scores[low]));
   return Cut{list.scores[low], ids[low]};
+}
+
+// The same once the forks have come down to one block. The cut keeps no more than `wide` does.
+inline std::optional<Cut> draw_in_block(Workspace& work, size_t block, Cut narrow, Cut wide,
+                                        const ComingDraw& draw) {
+  const float* const scores = work.row.read(block);
+  List& list = work.block;
+  list.start(kBlock);
+  {
+    List::Appender out(list);
+    for (size_t i = 0; i < kBlock; i += kLanes) {
+      const Floats x = load(scores + i);
+      out.add(x, work.row.ids_from(block * kBlock + i), lane_bits(x >= wide.score));
+    }
+  }
+  list.finish();
+  expect(list.size > 0);
+  return draw_early(work, list, narrow, draw);
 }
 
 }  // namespace tokensampler::TS_ISA

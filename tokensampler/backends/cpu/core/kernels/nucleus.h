@@ -4,6 +4,7 @@
 #include "core/kernels/band.h"
 #include "core/kernels/measures.h"
 #include "core/kernels/ranks.h"
+#include "core/kernels/tail.h"
 
 namespace tokensampler::TS_ISA {
 
@@ -194,6 +195,25 @@ inline std::optional<Cut> draw_without_head(Workspace& work, uint64_t share, dou
   return band ? draw_in_band(work, *band, draw) : std::nullopt;
 }
 
+// The token of the coming draw, if it is the same whether top-p keeps the whole row or only what
+// the lower bound on the total makes sure of. `head` has the scores from `score` up.
+inline std::optional<Cut> draw_without_total(Workspace& work, uint64_t share, const Head& head,
+                                             float score, Bounds total, const ComingDraw& draw) {
+  constexpr double kLeastInHead = 0.87;  // beside a heavier tail, most draws stay undecided
+  if (double(head.mass) < kLeastInHead * total.lower) return std::nullopt;
+  const List& tokens = head.tokens;
+  const Mass bar = Mass(double(share) * 0x1p-64 * total.lower / Ledger::kSafe);
+  Cut narrow = {score};
+  if (head.mass > bar) {
+    const Edge edge = work.selector.by_mass(tokens.scores.data(), head.weights, tokens.size, bar);
+    narrow = {edge.value, tokens.ids[edge.index]};
+  }
+  Row& row = work.row;
+  Ledger& tail = draw.temperature == row.temperature ? work.ledger : work.second_ledger;
+  if (&tail != &work.ledger) tail.open(row, {row.top(), draw.temperature}, {score});
+  return draw_beside_tail(work, tokens, narrow, tail, draw);
+}
+
 // Roughly the least that the row's mass can be.
 inline double mass_of_maxima(Row& row) {
   const Scale scale = row.scale();
@@ -218,6 +238,7 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
   constexpr double kLeftOut = 0.7;  // the sample aims to leave this much of the dropped mass out
   constexpr double kWideHead = 16;  // a head of one in so many tokens costs more than a band
   constexpr double kMostDropped = 0.25;  // a band's mass grows with this, and it then fails to draw
+  constexpr double kMoreBitsToSkip = 1.5;  // a longer head leaves fewer draws to the tail
   constexpr size_t kSampleSize = 1024;
 
   Row& row = work.row;
@@ -236,6 +257,8 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
   Total total = {work.ledger, row.blocks()};
   std::optional<double> guessed_total, rough;
   double floor = std::min(dropped_bits - kFirstBits, 0.0);
+  const bool may_skip_tail = has_long_tail && !row.is_list();
+  if (may_skip_tail) floor -= kMoreBitsToSkip;
   while (floor > kLowestExponent) {
     const float score = score_floor(scale, float(floor));
     const List* tokens = row.gather({score}, most);
@@ -246,6 +269,10 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     // ledger is opened on the tail alone.
     if (!guessed_total || total.rough || total.bounds().gap > kLeftOut * dropped * *guessed_total) {
       work.ledger.open(row, scale, {score}), total.above = head.mass, total.rough.reset();
+    }
+    if (may_skip_tail && !guessed_total) {
+      const auto token = draw_without_total(work, share, head, score, total.bounds(), *draw);
+      if (token) return keep_only(row, *token), std::nullopt;
     }
     if (has_long_tail && may_hold_the_cut(head, share, total.bounds())) {
       if (!rough) rough = rough_mass(row);

@@ -16,6 +16,7 @@ struct Workspace {
   Ledger ledger, second_ledger;
   Selector selector;
   Sample sample;
+  List block;  // the last one of an early draw
   Scratch<float> weights, values, doubtful;
   Scratch<Mass> cdf;
   std::vector<Cut> ranked;
