@@ -44,11 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-tokens",
-        action=sampler_flags.Noted,
         type=int,
-        default=100,
+        default=sampler_flags.Default(100),
         metavar="N",
-        help="the most to write (default: %(default)s)",
+        help="the most to write (default: %(default)d)",
     )
     add("--json-schema", metavar="FILE", help="write JSON that is valid under this schema")
     add("--explain", action="store_true", help="show what each stage did for each token")

@@ -35,18 +35,8 @@ _MORE = {
 }
 
 
-class Noted(argparse.Action):
-    """Stores a value, and notes in `given` that it is not the flag's default."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
-        setattr(namespace, self.dest, values)
-        namespace.given = {*namespace.given, self.dest}
+class Default(float):
+    """A flag's default. Unlike the same number typed by the user, it gives way to the model's."""
 
 
 def _json(example: str, bare_list: bool = False) -> Callable[[str], object]:
@@ -61,8 +51,8 @@ def _json(example: str, bare_list: bool = False) -> Callable[[str], object]:
 
 
 _KINDS: dict[str, dict[str, Any]] = {
-    "number": {"action": Noted, "type": float, "metavar": "X"},
-    "count": {"action": Noted, "type": int, "metavar": "N"},
+    "number": {"type": float, "metavar": "X"},
+    "count": {"type": int, "metavar": "N"},
     "flag": {"action": argparse.BooleanOptionalAction},
     "ids": {"type": _json("1,2,3", bare_list=True), "metavar": "ID,ID"},
     "sequences": {"type": _json("[[1, 2], [3]]"), "metavar": "[[ID,ID],[ID]]"},
@@ -98,7 +88,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         text = f"The tokens of the {name} such pattern (default: %(default)s)."
         default = getattr(RepetitionLimit, name)
         add(f"--repetition-{name}", type=positive, default=default, metavar="N", help=text)
-    parser.set_defaults(temperature=DEFAULT_TEMPERATURE, given=set())
+    parser.set_defaults(temperature=Default(DEFAULT_TEMPERATURE))
 
 
 def check(args: argparse.Namespace) -> None:
@@ -118,7 +108,7 @@ def sampler_and_limit(
     args: argparse.Namespace, tokenizer: Tokenizer, folder: Path | None
 ) -> tuple[Sampler, int]:
     """The sampler, and the most tokens to write. `folder` is given for `--defaults model`."""
-    keywords, limit = _keywords(args), args.max_tokens
+    keywords, limit = _keywords(args), int(args.max_tokens)
     options = {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
     dialect = ORDERS[options.pop("order", "transformers")]
     try:
@@ -129,7 +119,8 @@ def sampler_and_limit(
             saved = config.read_config(folder)
             dialect, keywords = GENERATION_CONFIG, _over_config(saved, keywords)
             options.setdefault("seed", saved.get("seed"))
-            limit = limit if "max_tokens" in args.given else saved.get("max_new_tokens", limit)
+            if isinstance(args.max_tokens, Default):
+                limit = saved.get("max_new_tokens", limit)
             if type(limit) is not int or limit < 1:
                 raise ValueError(f"max_new_tokens must be 1 or more, not {limit!r:.60}")
         dialect = _with_more(dialect)
@@ -156,9 +147,7 @@ def _over_config(saved: dict[str, Any], keywords: dict[str, Any]) -> dict[str, A
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of Sampler whose flags were given."""
     keywords = {name: getattr(args, name) for name in (*KEYWORDS, *_OPTIONS)}
-    if "temperature" not in args.given:
-        del keywords["temperature"]
-    return {name: value for name, value in keywords.items() if value is not None}
+    return {name: x for name, x in keywords.items() if not isinstance(x, Default | None)}
 
 
 def _more(args: argparse.Namespace) -> dict[str, Any]:
