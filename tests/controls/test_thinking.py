@@ -8,6 +8,7 @@ import tokensampler as ts
 from tests.controls.scripts import OPEN, SIZE, THINKER, favouring, run, written
 from tests.controls.vocabularies import END, START, encoded, with_tokens
 from tests.support.tiny_models import EOS
+from tokensampler.grammar import Grammar
 
 
 def budgeted(budget, *stages, tokenizer=THINKER, **options):
@@ -64,6 +65,17 @@ def test_a_call_in_a_message_of_its_own_ends_the_thought(tokens, thought, call):
     sampler, call = budgeted(70, tokenizer=tokenizer), call + "a" * 600
     text = written(sampler, thought, call, "<|start|>assistant", limit=800, tokenizer=tokenizer)
     assert text == f"{thought}{call}<end>"
+
+
+def test_under_a_grammar_a_call_does_not_escape_the_budget():
+    """Such a grammar begins only at the answer's message, so the budget has to lead there."""
+    special = ["<|start|>", "<|message|>", "<|end|>", "<|channel|>"]
+    tokenizer, thought = with_tokens(special=special), "<|channel|>analysis<|message|>"
+    grammar = Grammar.choice(["yes"], tokenizer, thinking=True)
+    call = "<|end|><|start|>assistant<|channel|>commentary" + "a" * 600
+    options = {"tokenizer": tokenizer, "grammar": grammar, "limit": 700}
+    text = written(budgeted(40, tokenizer=tokenizer), call, "", thought, **options)
+    assert text.endswith("<|channel|>final<|message|>yes<end>")
 
 
 def test_what_never_ends_does_not_defeat_the_budget():

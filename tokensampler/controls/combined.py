@@ -5,6 +5,7 @@ at a step where they would leave no token, and a forced token goes before the ba
 """
 
 import copy
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -61,7 +62,12 @@ class Controls:
         ]
         self._budget = math.inf if not thinking or thinking.budget is None else thinking.budget
         self._message = thinking._message if thinking else ()
-        markers = thinking._markers if thinking else _markers_of(grammar, self._grammar)
+        markers = _markers_of(grammar, self._grammar)
+        if thinking and markers and thinking._markers.call_message:
+            # A grammar waits for the answer's message, so no call's message ends the thought.
+            markers = dataclasses.replace(thinking._markers, call_message=())
+        elif thinking:
+            markers = thinking._markers
 
         self._phases = None if markers is None else Phases(markers, prompt)
         self._prompt_length, self._length = len(prompt), 0
