@@ -126,14 +126,10 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 def _openness(flags: argparse.Namespace) -> str | None:
     if flags.api_key is None:
-        users = (
-            "Any program"
-            if "*" not in (flags.allowed_origins or "*")
-            else "Any program or web page"
-        )
+        pages = " or web page" if "*" in (flags.allowed_origins or "*") else ""
         loads = "" if flags.only_model else ", and a program can make it load any model"
         cure = "--api-key" if flags.only_model else "--api-key and --only-model"
-        return f"{users} that reaches this port can use the server{loads}: see {cure}"
+        return f"Any program{pages} that reaches this port can use the server{loads}: see {cure}"
     if not flags.only_model:
         return "Any client with the key can make the server load any model: see --only-model"
     return None

@@ -30,7 +30,7 @@ class Exchange:
         self.fingerprint = stock.system_fingerprint()
         self._ids = itertools.count()
         self._scheduler, self._most_requests = scheduler, most_requests
-        self._queues: dict[int, asyncio.Queue[Event]] = {}
+        self._queues: dict[int, Events] = {}
         self._is_closed = False
 
     def connect(self) -> None:

@@ -40,7 +40,7 @@ class _Unstarted(NamedTuple):
 class _LongPrompt(NamedTuple):
     task: Task
     layers: Layers
-    parts: Iterator[bool]  # each step of it reads one
+    parts: Iterator[bool]  # `next` reads one part
 
 
 class Batched:
@@ -146,11 +146,13 @@ class Batched:
             span = range(start, min(end, last))
             for done in fill(layers, model.provider.model, prompt.ids, span, model.flags):
                 task.report_progress(done - cached, len(prompt.ids) - cached)
-                yield True
+                if done < last:
+                    yield True
             if span:
                 self._cache.keep(model.key, prompt.ids[: span.stop], copy.deepcopy(layers), kind)
         uid = self._insert(task, _Unstarted(index, 0, layers), last)
-        while uid in self._reading:  # or more and more filled layers could wait for a full batch
+        # It keeps its turn until the batch has room, or any number of read prompts could pile up.
+        while uid in self._reading:
             yield True
 
     def _insert(self, task: Task, choice: _Unstarted, cached: int) -> int:

@@ -10,7 +10,7 @@ from tokensampler.server.jobs import Logprob
 from tokensampler.server.model import logprobs
 from tokensampler.server.model.rules import Rules
 from tokensampler.server.model.text import ChoiceText
-from tokensampler.server.schema.sampling import vocab_size
+from tokensampler.settings import vocab_size
 
 log = logging.getLogger(__name__)
 

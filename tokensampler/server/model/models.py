@@ -201,20 +201,15 @@ class Loaded:
         provider.load(model, adapter, draft)
         self.provider, self.key, self.flags = provider, key, flags
         self.tokenizer: TokenizerWrapper = provider.tokenizer
+        self.takes_images = provider.processor is not None
+        self.batches: bool = provider.is_batchable and flags.kv_bits is None
+        self.uses_config: bool = flags.defaults == "model"
         eos_tokens(self.tokenizer)  # a bad one fails the load, and not each request
         # The first call turns off any padding or truncation that the tokenizer was saved with,
         # which it cannot do while another thread uses it.
         self.tokenizer.encode("")
         spelling_of(self.tokenizer)  # now, or each of the first requests would work it out
         self.defaults = flag_defaults(flags, _saved_fields(key.model) if self.uses_config else {})
-
-    @property
-    def uses_config(self) -> bool:
-        return bool(self.flags.defaults == "model")
-
-    @property
-    def batches(self) -> bool:
-        return self.provider.is_batchable and self.flags.kv_bits is None
 
 
 def _saved_fields(model: str) -> dict[str, Any]:

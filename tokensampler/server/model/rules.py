@@ -12,7 +12,7 @@ from tokensampler.replies.finder import CallRules
 from tokensampler.replies.formats import FORMATS, GEMMA_QUOTE, format_name
 from tokensampler.server.model.constraints import Guidance
 from tokensampler.server.schema.bodies import Body, ChatBody
-from tokensampler.server.schema.sampling import end_tokens
+from tokensampler.settings import end_tokens
 
 own_markers = functools.lru_cache(maxsize=2)(markers_of)
 
@@ -36,7 +36,7 @@ class Rules:
 
         # Such a text is valid only when it is whole, so only its grammar ends it.
         is_exact = kind in ("json_schema", "choice", "tools")
-        self.ends = end_tokens(body, tokenizer)
+        self.ends = frozenset(end_tokens(body.settings, tokenizer))
         if is_exact:
             self.ends = self.ends.intersection(tokenizer.eos_token_ids)
         stops = [] if is_exact else body.stops

@@ -45,7 +45,6 @@ class Scheduler:
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._events: list[tuple[int, Event]] = []
         self._last_step = time.monotonic()
-        self._takes_images: dict[ModelKey, bool] = {}  # of the loaded model
 
         self._provider = stock.make_provider(flags)
         self._cache = PromptCache(flags.prompt_cache_size, flags.prompt_cache_bytes)
@@ -70,7 +69,8 @@ class Scheduler:
 
     def takes_images(self, key: ModelKey) -> bool | None:
         """None unless that model is loaded."""
-        return self._takes_images.get(key)
+        model = self._model
+        return model.takes_images if model and model.key == key else None
 
     def _run(self) -> None:
         """Even the first model is loaded here, since MLX ties a model to its thread."""
@@ -209,9 +209,8 @@ class Scheduler:
                 self._alone = Alone(task, self._model, self._cache).steps()
 
     def _load(self, key: ModelKey, *, may_ask_hub: bool = False) -> Loaded:
-        self._model, self._takes_images = None, {}  # two models are never in memory together
+        self._model = None  # two models are never in memory together
         self._model = Loaded(self._provider, key, self._flags, may_ask_hub=may_ask_hub)
-        self._takes_images = {key: self._provider.processor is not None}
         return self._model
 
     def _send(self, job_id: int, event: Event) -> None:

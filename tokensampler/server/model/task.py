@@ -17,7 +17,8 @@ from tokensampler.server.model.rules import Rules, own_markers
 from tokensampler.server.model.templates import chat_prompt
 from tokensampler.server.model.text import ChoiceText
 from tokensampler.server.schema.bodies import Body, ChatBody, CompletionBody
-from tokensampler.server.schema.sampling import make_sampler, vocab_size
+from tokensampler.server.schema.sampling import make_sampler
+from tokensampler.settings import vocab_size
 
 
 class Task:

@@ -15,6 +15,7 @@ MOST_N, MOST_CHOICES = 128, 2048  # for one prompt, and for all of a request's
 MOST_PROMPT = 1 << 23  # characters or ids; a tokenizer takes many times their size in memory
 MOST_ALTERNATIVES = 20
 MOST_DRAFT_TOKENS = 256
+_TOKEN_LIMIT = "a whole number, 1 or more, or -1 for no limit"
 
 Json: TypeAlias = dict[str, Any]
 Objects: TypeAlias = Annotated[list[Json], Field(fail_fast=True)]
@@ -36,10 +37,6 @@ def _length(value: object) -> int:
 def _alternatives(lowest: int) -> Any:
     allowed = f"a whole number from 0 to {MOST_ALTERNATIVES}"
     return field(allowed, ge=lowest, le=MOST_ALTERNATIVES)
-
-
-def _token_limit() -> Any:
-    return field("a whole number, 1 or more, or -1 for no limit", ge=-1)
 
 
 class Body(SamplingFields):
@@ -78,8 +75,8 @@ class Body(SamplingFields):
 
     n: int | None = field(f"a whole number from 1 to {MOST_N}", ge=1, le=MOST_N)
     best_of: int | None = field("1, or equal to n", ge=1)
-    max_tokens: int | None = _token_limit()
-    max_completion_tokens: int | None = _token_limit()
+    max_tokens: int | None = field(_TOKEN_LIMIT, ge=-1)
+    max_completion_tokens: int | None = field(_TOKEN_LIMIT, ge=-1)
     stop: Text | Annotated[list[Text], Field(max_length=MOST_STOPS)] | None = field(
         f"a string, or a list of at most {MOST_STOPS} strings"
     )

@@ -6,22 +6,14 @@ from collections.abc import Iterable
 import tokensampler as ts
 from tokensampler import settings
 from tokensampler.server.schema.fields import SamplingFields
-from tokensampler.settings import vocab_size
 from tokensampler.settings.dialects import OPENAI_SERVER, SERVER
 from tokensampler.typing import Tokenizer
-
-__all__ = ["chosen_seed", "end_tokens", "make_sampler", "vocab_size"]
 
 
 def chosen_seed(fields: SamplingFields) -> int:
     """The request's seed, or a new one that JavaScript can send back without rounding it."""
     seed: int | None = fields.settings.get("seed")
     return secrets.randbits(53) if seed is None else seed
-
-
-def end_tokens(fields: SamplingFields, tokenizer: Tokenizer) -> frozenset[int]:
-    """The ids at which the request's text ends."""
-    return frozenset(settings.end_tokens(fields.settings, tokenizer))
 
 
 def make_sampler(
@@ -44,4 +36,4 @@ def make_sampler(
     dialect = OPENAI_SERVER if openai_penalties else SERVER
     arguments = settings.sampler_arguments(fields.settings, dialect, tokenizer)
     arguments |= {"stages": [*first, *arguments["stages"]], "seed": seed % (1 << 64)}
-    return ts.Sampler(**arguments, vocab_size=vocab_size(tokenizer), on_invalid="ignore")
+    return ts.Sampler(**arguments, vocab_size=settings.vocab_size(tokenizer), on_invalid="ignore")
