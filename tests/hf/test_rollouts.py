@@ -302,6 +302,17 @@ def test_what_comes_after_a_drafted_end_token_cannot_be_invalid(model, encode, r
     assert rows == [[*b"a."]]
 
 
+def test_details_leave_out_draws_past_the_length_under_a_wrapper_such_as_pefts(model, encode):
+    def wrapper(**kwargs):
+        return type(model).generate(model, **kwargs)
+
+    model.generate, sampler = wrapper, ts.Sampler(allowed_tokens=[ord("a")])
+    options = {"prompt_lookup_num_tokens": 3, "return_logprobs": True, "return_kept": True}
+    for length in range(1, 7):
+        ids, (row,) = hf.generate(model, sampler, encode("a" * 6), max_new_tokens=length, **options)
+        assert len(row.logprobs) == len(row.kept) == ids.shape[1] - 6
+
+
 def test_details_and_scores_tell_which_rows_ended(model, encode):
     samplers = [ts.Sampler(allowed_tokens=[ord(letter)]) for letter in ".a"]
     options = {"return_dict_in_generate": True, "output_scores": True, "return_details": True}

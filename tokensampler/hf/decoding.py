@@ -26,6 +26,7 @@ class LoopFacts(NamedTuple):
     free: bool = False  # it may write any ids, whatever was drawn
     samples: bool = False  # it samples from our scores, where the usual loop takes their argmax
     record: bool = False  # it returns scores, which should be those sampled
+    forgets: bool = False  # it is done with one step's scores before it asks for the next
     rated: bool = False  # it reads the model's log-probability of each token from our scores
     ends: tuple[int, ...] = ()  # the tokens that are known to end a row
     fewest: int = 0  # its min_new_tokens, if that is left to the sampler
@@ -64,6 +65,7 @@ class Decoding:
         self._logprobs, self._keeps = 0 if "logprobs" in reports else None, "kept" in reports
         self._ended: set[int] = set()
         self._ends, self._next = frozenset(loop.ends), 0
+        self._choice: _Choice | None = None
         self._whole: WholeBatch | None = None
         # In a free loop, a stage's memory keeps what it learnt from a draw that was not written,
         # which a Generation would forget. Controls run only in a Generation.
@@ -84,7 +86,11 @@ class Decoding:
         if self.loop.rated:
             column = _column(tokens, scores)
             return _on_top(column, scores.softmax(dim=1).gather(1, column), scores)
-        return _only(tokens, scores)
+        if not scores.is_cpu or scores.dtype is not torch.float32:
+            return torch.full_like(scores, -math.inf).scatter_(1, _column(tokens, scores), 0.0)
+        if self._choice is None or not self.loop.forgets:
+            self._choice = _Choice(scores)
+        return self._choice.of(tokens)
 
     def propose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Scores with the token drawn on top at its own probability: an assistant model stops
@@ -175,6 +181,22 @@ class Decoding:
         return torch.from_numpy(logprobs)
 
 
+class _Choice:
+    """The scores that `choose` gives on a CPU. Filling them anew, or indexing them through torch,
+    would cost as much as the draw."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self._scores = torch.full_like(like, -math.inf)
+        self._values, self._tokens = self._scores.numpy(), [0] * len(like)
+
+    def of(self, tokens: list[int]) -> torch.Tensor:
+        for row, token in enumerate(tokens):
+            self._values[row, self._tokens[row]] = -math.inf
+            self._values[row, token] = 0
+        self._tokens = tokens
+        return self._scores
+
+
 def real(ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     """Which ids are not padding. With embeddings for a prompt, the mask covers those instead."""
     is_id = ids.cpu() >= 0
@@ -183,17 +205,6 @@ def real(ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
 
 def _column(tokens: list[int], like: torch.Tensor) -> torch.Tensor:
     return torch.tensor(tokens, device=like.device)[:, None]
-
-
-def _only(tokens: list[int], like: torch.Tensor) -> torch.Tensor:
-    """0 at each row's token, and -inf elsewhere. torch's indexing costs as much as a draw."""
-    scores = torch.full_like(like, -math.inf)
-    if not like.is_cpu or like.dtype is not torch.float32:
-        return scores.scatter_(1, _column(tokens, like), 0.0)
-    values = scores.numpy()
-    for row, token in enumerate(tokens):
-        values[row, token] = 0
-    return scores
 
 
 def _on_top(column: torch.Tensor, chances: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -126,7 +126,8 @@ def _run_model(
     output = _with_inputs(call.hand_over(), given)
     if call.decoding is None:
         raise ValueError(f"{type(model).__name__}.generate never called the sampler")
-    details += call.details(output)
+    if requests.reports:
+        details += call.details(output)
     requests.prompts_done += len(call.samples) // copies
     if call.decoding.loop.record and getattr(output, "scores", None):
         output.scores = tuple(call.decoding.scores[i] for i in range(len(output.scores)))

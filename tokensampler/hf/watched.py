@@ -78,7 +78,8 @@ class WatchedCall(GenerateCall):
         return generate
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        check_tensors(input_ids, scores)
+        if self.decoding is None or not self._stock:  # the usual loop's shapes do not change
+            check_tensors(input_ids, scores)
         return self.process(input_ids, scores, self._loop_of)
 
     def _loop_of(self, input_ids: torch.Tensor) -> LoopFacts:
@@ -93,12 +94,14 @@ class WatchedCall(GenerateCall):
         if arguments.has_encoder:
             given = (arguments[name] for name in ("inputs", "input_ids"))
             source = next((each for each in given if each is not None), torch.empty(0))
+        record = bool(arguments["output_scores"] and arguments["return_dict_in_generate"])
         return LoopFacts(
             input_ids.clone(),  # an object of its own, in case two loops start from one tensor
             self._mask(input_ids),
             self._copies,
             self._drafts,
-            record=bool(arguments["output_scores"] and arguments["return_dict_in_generate"]),
+            record=record,
+            forgets=self._stock and not record and not self._drafts,
             rated=self._clips is not None and arguments["logprob_threshold"] is not None,
             ends=self._ends,
             fewest=self._fewest,
@@ -112,12 +115,7 @@ class WatchedCall(GenerateCall):
         return starts_with(ids, trail.first) if self._drafts else trail.is_next_step(ids)
 
     def details(self, output: object) -> list[Details]:
-        assert self.decoding is not None
-        length = None
-        if self._stock:  # the last draws may have been past the length allowed
-            sequences: torch.Tensor = getattr(output, "sequences", output)
-            length = sequences.shape[1] - self.decoding.start
-        details, asked = [], self._requests.reports
+        details, asked, length = [], self._requests.reports, self._written(output)
         for row, each in enumerate(self.samples):
             runs = self._runs.get(row, [])
             drawn = [token for _, tokens in runs for token in tokens[:length]]
@@ -128,6 +126,15 @@ class WatchedCall(GenerateCall):
             kept = [x.kept for x in drawn if x.kept is not None] if "kept" in asked else None
             details.append(Details(each.seed, each.stream, finished, looped, logprobs, kept))
         return details
+
+    def _written(self, output: object) -> int | None:
+        """How many tokens the loop kept, if its output tells. It may have drawn past its length."""
+        assert self.decoding is not None
+        ids, prompt = getattr(output, "sequences", output), self.decoding.loop.prompt
+        if self._loops > 1 or not isinstance(ids, torch.Tensor) or ids.ndim != 2:
+            return None
+        start = self.decoding.start
+        return ids.shape[1] - start if ids[:, :start].tolist() == prompt.tolist() else None
 
     def _as_drafter(self, model: PreTrainedModel) -> PreTrainedModel:
         """The model, but with a `generate` that tells this processor that it is drafting."""
