@@ -1,8 +1,5 @@
-"""One of two gloo ranks: `python -m tests.ranks.rank FOLDER RANK`. It saves what it draws."""
+"""What each of two gloo ranks draws."""
 
-import datetime
-import sys
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -66,13 +63,6 @@ def gradient(scores):
 
 
 def main(folder, rank):
-    distributed.init_process_group(
-        "gloo",
-        init_method=(folder / "store").as_uri(),
-        rank=rank,
-        world_size=2,
-        timeout=datetime.timedelta(minutes=5),
-    )
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
     layouts = {
         "vocabulary": distribute_tensor(SCORES, mesh, [Shard(1)]),
@@ -96,9 +86,4 @@ def main(folder, rank):
     results["generate"] = generate(model, 7)
     torch.manual_seed(rank)
     results["generate unseeded"] = generate(model, None)
-    torch.save(results, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    return results

@@ -1,10 +1,5 @@
 """DTensors, and transformers' tensor parallelism, on two gloo ranks on loopback."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -12,8 +7,7 @@ pytest.importorskip("transformers")
 
 from tests.hf.models import tiny_model  # noqa: E402
 from tests.ranks import rank  # noqa: E402
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+from tests.ranks.launch import on_two_ranks  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -23,22 +17,9 @@ def model():
 
 @pytest.fixture(scope="module")
 def ranks(model, tmp_path_factory):
-    folder, processes = tmp_path_factory.mktemp("ranks"), []
+    folder = tmp_path_factory.mktemp("ranks")
     model.save_pretrained(folder / "model")
-    shared = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
-    try:
-        with (folder / "log").open("a") as log:
-            for number in "01":
-                own = {"RANK": number, "LOCAL_RANK": number}
-                command = [sys.executable, "-m", rank.__name__, folder, number]
-                options = {"cwd": Path(__file__).parents[2], "env": os.environ | shared | own}
-                processes.append(subprocess.Popen(command, stdout=log, stderr=log, **options))
-        codes = [process.wait(600) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert codes == [0, 0], (folder / "log").read_text()
-    return [torch.load(folder / f"{number}.pt") for number in "01"]
+    return on_two_ranks(rank.__name__, folder)
 
 
 def assert_each_has(ranks, name, expected):

@@ -2,15 +2,12 @@
 
 import copy
 import functools
-import os
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 
 import tokensampler as ts
+from tests.ranks.launch import on_two_ranks
 from tests.trl.trainers import (
     IDS,
     PROMPTS,
@@ -186,22 +183,7 @@ def test_a_prompt_gets_new_samples_at_each_step_and_for_each_seed(tmp_path):
 
 
 def test_two_ranks_write_different_rollouts_and_keep_one_model(tmp_path):
-    loopback, processes = "lo0" if sys.platform == "darwin" else "lo", []
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": loopback}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    try:
-        with (tmp_path / "log").open("a") as log:
-            for rank in "01":
-                own = {"RANK": rank, "LOCAL_RANK": rank}
-                command = [sys.executable, "-m", "tests.trl.rank", tmp_path, rank]
-                options = {"cwd": Path(__file__).parents[2], "env": os.environ | shared | own}
-                processes.append(subprocess.Popen(command, stdout=log, stderr=log, **options))
-        codes = [process.wait(600) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert codes == [0, 0], (tmp_path / "log").read_text()
-    (first, own), (second, other) = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
+    (first, own), (second, other) = on_two_ranks("tests.trl.rank", tmp_path)
     assert len({*first[0], *second[0]}) == 8 and torch.equal(own, other)
 
 
