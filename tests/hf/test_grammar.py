@@ -144,7 +144,7 @@ def test_a_draft_that_leads_to_a_dead_end_does_no_harm(tokenizer, encode):
 
 
 def test_bad_grammars(model, tokenizer, encode):
-    with pytest.raises(TypeError, match="grammar must be a tokensampler"):
+    with pytest.raises(TypeError, match="grammar must be a Grammar"):
         run(model, ts.Sampler(), encode("a"), grammar=SCHEMA)
     with pytest.raises(ValueError, match="grammar must have one for each of the 2 prompts"):
         run(model, ts.Sampler(), encode("a", "b"), grammar=[Grammar.regex("a", tokenizer)])

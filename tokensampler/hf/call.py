@@ -43,7 +43,9 @@ class Details:
 
 
 class GenerateCall:
-    """Most calls run one loop. Whisper's runs one every 30 s, on the clips that are left.
+    """Keeps a `Decoding` for each loop that the call runs.
+
+    Most calls run one. Whisper's runs one for every 30 s of audio, on the clips that are left.
 
     Attributes:
         samples: all rows of the call, as its first loop had them.
@@ -54,8 +56,8 @@ class GenerateCall:
     def __init__(
         self,
         requests: Requests,
-        model: PreTrainedModel | None = None,
-        looks_up: bool = False,
+        model: PreTrainedModel | None,
+        looks_up: bool,
         stops: StopStringCriteria | None = None,
     ) -> None:
         self._requests, self._model, self._looks_up, self._stops = requests, model, looks_up, stops
@@ -71,7 +73,7 @@ class GenerateCall:
         scores: torch.Tensor,
         loop_of: Callable[[torch.Tensor], LoopFacts],
     ) -> torch.Tensor:
-        """`loop_of` gives the loop that some ids belong to. Each loop has its own `prompt`."""
+        """`loop_of` gives the loop that some ids belong to. A new `prompt` object is a new loop."""
         if self.drafter is not None and not share_ids(self.drafter, self._model):
             return scores  # its ids are not the model's, so only the verifying step draws
         if self.drafter is None and self._looks_up and asks_what_is_forbidden(scores):
@@ -91,7 +93,7 @@ class GenerateCall:
             # starts with no history.
             histories = [[] for _ in loop.clips] if loop.clips else prompts
             sources = _sources(loop, len(histories)) if requests.by_prompt else None
-            self.samples = requests.samples(histories, sources, loop.copies, scores)
+            self.samples[:] = requests.samples(histories, sources, loop.copies, scores)
         samples, shared = self.samples, None if requests.has_grammar else requests.shared
         rows = [row for row, kept in enumerate(loop.clips or [True] * len(prompts)) if kept]
         if loop.clips or self._loops:

@@ -64,7 +64,8 @@ class Decoding:
         self._drawing = self.generations.copy()
         self._logprobs, self._keeps = 0 if "logprobs" in reports else None, "kept" in reports
         self._ended: set[int] = set()
-        self._ends, self._next = frozenset(loop.ends), 0
+        self._ends = frozenset(loop.ends)
+        self._next = 0  # the position after the last draw
         self._choice: _Choice | None = None
         self._whole: WholeBatch | None = None
         # In a free loop, a stage's memory keeps what it learnt from a draw that was not written,
@@ -118,10 +119,12 @@ class Decoding:
             return self._follow_draft(ids[0, self.start :].tolist())
         if loop.free and self._whole:
             return True
+        # Unless the loop is free, it can have changed only the last token that was drawn.
         sure = 0 if loop.free else max(min(position, self._next) - 1, 0)
         for row, written in enumerate(ids[:, self.start + sure :].tolist()):
             last, drawn = written[-1:], [token.id for token in self.drawn[row][-1:]]
-            if not self._ends.isdisjoint(last) or drawn != last == [loop.pad]:
+            is_padding = last == [loop.pad] and last != drawn
+            if is_padding or not self._ends.isdisjoint(last):
                 self.end([row])
             elif (written != drawn or position != self._next) and row not in self._ended:
                 self._follow_row(row, written, sure)

@@ -1,19 +1,11 @@
 """Settings of a generation config that change the scores before the sampler sees them."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from tokensampler import (
-    BannedSequences,
-    BannedTokens,
-    LogitBias,
-    MinTokens,
-    NoRepeatNGram,
-    RepetitionPenalty,
-    Sampler,
-)
+import tokensampler as ts
+from tokensampler.caller import warn
 
 # Each has the value that turns it off. Forced first and last tokens are a model's format, and no
 # matter of taste, so they are not here.
@@ -27,26 +19,24 @@ _EDITS: dict[str, object] = {
 _WHISPERS_FORMAT = ("suppress_tokens", "begin_suppress_tokens")
 
 
-def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
+def applied_twice(config: GenerationConfig, sampler: ts.Sampler) -> list[str]:
     """Edits in the config that the sampler makes too, as one from `from_generation_config` does."""
-    names = []
-    penalizes = any(isinstance(stage, RepetitionPenalty) for stage in sampler.stages)
+    names, stages = [], sampler.stages
+    penalizes = any(isinstance(stage, ts.RepetitionPenalty) for stage in stages)
     if penalizes and config.repetition_penalty not in (None, 1):
         names.append("repetition_penalty")
     if bias := config.sequence_bias:
         pairs = list(bias.items() if isinstance(bias, Mapping) else bias)
         single = {ids[0]: amount for ids, amount in pairs if len(ids) == 1}
-        if len(single) == len(pairs) and LogitBias(single) in sampler.stages:
+        if len(single) == len(pairs) and ts.LogitBias(single) in stages:
             names.append("sequence_bias")
-    if config.no_repeat_ngram_size and any(isinstance(s, NoRepeatNGram) for s in sampler.stages):
+    if config.no_repeat_ngram_size and any(isinstance(s, ts.NoRepeatNGram) for s in stages):
         names.append("no_repeat_ngram_size")
-    sequences = {
-        tuple(ids) for s in sampler.stages if isinstance(s, BannedSequences) for ids in s.sequences
-    }
+    sequences = {tuple(x) for s in stages if isinstance(s, ts.BannedSequences) for x in s.sequences}
     words = set(_bad_words(config)) - {(token,) for token in _banned_tokens(sampler)}
     if words and words <= sequences:
         names.append("bad_words_ids")
-    held_back = [set(stage.end_tokens) for stage in sampler.stages if isinstance(stage, MinTokens)]
+    held_back = [set(stage.end_tokens) for stage in stages if isinstance(stage, ts.MinTokens)]
     if config.min_new_tokens and _ends(config) in held_back:
         names.append("min_new_tokens")
     # With a forced first token, transformers suppresses these at the second and our stage at the
@@ -57,7 +47,7 @@ def applied_twice(config: GenerationConfig, sampler: Sampler) -> list[str]:
     return names
 
 
-def applied_unseen(model: PreTrainedModel, sampler: Sampler) -> list[str]:
+def applied_unseen(model: PreTrainedModel, sampler: ts.Sampler) -> list[str]:
     """Edits in the model's own config that the sampler does not make."""
     config = model.generation_config
     known = applied_twice(config, sampler)
@@ -72,18 +62,17 @@ def applied_unseen(model: PreTrainedModel, sampler: Sampler) -> list[str]:
     return [name for name, value in settings.items() if value and value != _EDITS[name]]
 
 
-def warn_of_unseen(config: GenerationConfig, names: Sequence[str], stacklevel: int) -> None:
+def warn_of_unseen(config: GenerationConfig, names: Sequence[str]) -> None:
     settings = " and ".join(f"{name}={getattr(config, name)!r:.40}" for name in names)
-    warnings.warn(
+    warn(
         f"the model's generation config has {settings}, which transformers applies before the "
         f"sampler: pass {', '.join(f'{name}=None' for name in names)} to turn that off, or pass "
-        "the value to keep it",
-        stacklevel=stacklevel + 1,
+        "the value to keep it"
     )
 
 
-def _banned_tokens(sampler: Sampler) -> set[int]:
-    return {i for stage in sampler.stages if isinstance(stage, BannedTokens) for i in stage.ids}
+def _banned_tokens(sampler: ts.Sampler) -> set[int]:
+    return {i for s in sampler.stages if isinstance(s, ts.BannedTokens) for i in s.ids}
 
 
 def _bad_words(config: GenerationConfig) -> list[tuple[int, ...]]:

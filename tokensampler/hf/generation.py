@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import Pipeline, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
 import tokensampler as ts
@@ -15,7 +16,6 @@ from tokensampler.hf.drafts import LOOKUP_ASKS
 from tokensampler.hf.edits import applied_unseen, warn_of_unseen
 from tokensampler.hf.inputs import append_generated, name_of_ids, repeat_prompts
 from tokensampler.hf.processor import SamplerLogitsProcessor
-from tokensampler.hf.ranks import across_ranks
 from tokensampler.hf.requests import Requests
 from tokensampler.hf.settings import GenerateKeywords, give_way, refuse_ignored, refuse_own_loop
 from tokensampler.hf.watched import WatchedCall, with_generate
@@ -110,10 +110,10 @@ def _run_model(
     ):
         raise ValueError("logits_processor must hold no SamplerLogitsProcessor: generate adds one")
     give_way(arguments, requests.samplers)
-    requests.across_ranks = across_ranks(model)
+    requests.across_ranks = _across_ranks(model)
     unseen = {name for each in requests.samplers for name in applied_unseen(model, each)}
     if (unseen := unseen - given.keys()) and not requests.prompts_done:
-        warn_of_unseen(model.generation_config, sorted(unseen), stacklevel=3)
+        warn_of_unseen(model.generation_config, sorted(unseen))
     if inputs is not None:
         given["inputs"] = inputs
     copies, stops = _copies(arguments["num_return_sequences"]), _stop_strings(arguments)
@@ -134,6 +134,18 @@ def _run_model(
     # `given` and the processor refer to each other, and that cycle would keep the inputs alive.
     given.clear()
     return output
+
+
+def _across_ranks(model: PreTrainedModel) -> torch.Tensor | None:
+    """Under tensor parallelism each rank draws by itself, so all must take one seed. This gives a
+    DTensor on those ranks, for which `fresh_seed` does that."""
+    if (getattr(model, "_tp_size", None) or 1) == 1:
+        return None
+    from torch.distributed.tensor import DTensor
+
+    mesh = model._device_mesh
+    mesh = mesh["tp"] if mesh.ndim > 1 else mesh
+    return DTensor.from_local(torch.empty(0, device=mesh.device_type), mesh)
 
 
 def _with_inputs(generate: Callable[..., Any], given: Mapping[str, object]) -> Any:

@@ -1,23 +1,26 @@
 """The sampler as the last logits processor of transformers' `generate`."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import LogitsProcessor
+from transformers import LogitsProcessor, PreTrainedModel
 
 import tokensampler as ts
+from tokensampler.caller import warn
 from tokensampler.hf.call import GenerateCall, check_tensors
 from tokensampler.hf.caller import Caller, find_caller
 from tokensampler.hf.decoding import LoopFacts
 from tokensampler.hf.edits import applied_twice, applied_unseen, warn_of_unseen
 from tokensampler.hf.histories import Trail
 from tokensampler.hf.requests import Requests, Sample
-from tokensampler.hf.settings import refuse_in_processor, refuse_in_whisper, refuse_own_loop
+from tokensampler.hf.settings import refuse_ignored, refuse_in_whisper, refuse_own_loop
 from tokensampler.typing import Ids, Key
+
+# A processor sees the config with the model's defaults merged in, and its temperature is no fault.
+_CHECKED = ("num_beams", "assistant_ensemble_weight", "watermarking_config")
 
 
 class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -42,9 +45,7 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         self._sampler = sampler
         self._requests = Requests(sampler, None, stream, generated, by_prompt)
         options = {"by_prompt": by_prompt or None, "stream": stream, "generated": generated}
-        self._options: dict[str, Any] = {
-            name: value for name, value in options.items() if value is not None
-        }
+        self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         # Keyed by the id of the call's config. An entry goes when that config is freed.
         self._calls: dict[int, GenerateCall] = {}
         self._own_loop: tuple[GenerateCall, LoopFacts, Trail] | None = None
@@ -71,40 +72,30 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         if call is None:
             self._check(caller)
             looks_up = bool(caller.config.prompt_lookup_num_tokens)
-            call = self._calls[id(caller.call)] = GenerateCall(
-                self._requests, caller.model, looks_up
-            )
+            call = self._calls[id(caller.call)] = self._begin(caller.model, looks_up)
             weakref.finalize(caller.call, self._calls.pop, id(caller.call))
         call.drafter = caller.drafter
         if call.decoding and caller.ended:
             call.decoding.end(caller.ended)
-        return self._process(call, caller.loop, input_ids, scores)
+        return call.process(input_ids, scores, lambda _: caller.loop)
 
     def _in_own_loop(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         ids = input_ids.to("cpu", torch.int64, copy=True).numpy()
         if not (self._own_loop and self._own_loop[2].leads_to(ids)):
-            self._own_loop = (
-                GenerateCall(self._requests),
-                LoopFacts(input_ids, free=True),
-                Trail(ids),
-            )
+            self._own_loop = self._begin(None, False), LoopFacts(input_ids, free=True), Trail(ids)
         call, loop, trail = self._own_loop
         trail.last = ids
-        return self._process(call, loop, input_ids, scores)
+        return call.process(input_ids, scores, lambda _: loop)
 
-    def _process(
-        self, call: GenerateCall, loop: LoopFacts, input_ids: torch.Tensor, scores: torch.Tensor
-    ) -> torch.Tensor:
-        has_begun = bool(call.samples)
-        scores = call.process(input_ids, scores, lambda _: loop)
-        if not has_begun:
-            self._rows = call.samples
-        return scores
+    def _begin(self, model: PreTrainedModel | None, looks_up: bool) -> GenerateCall:
+        call = GenerateCall(self._requests, model, looks_up)
+        self._rows = call.samples  # which its first draw fills
+        return call
 
     def _check(self, caller: Caller) -> None:
         config, own = caller.config, caller.model.generation_config
         refuse_own_loop(caller.model)
-        refuse_in_processor(config, self._sampler)
+        refuse_ignored({name: getattr(config, name, None) for name in _CHECKED}, [self._sampler])
         if caller.loop.clips:
             refuse_in_whisper(config, caller.temperatures)
         if any(each is self for each in caller.processors[:-1]):
@@ -113,10 +104,9 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
                 f"token, but {type(caller.processors[-1]).__name__} comes after it"
             )
         if twice := applied_twice(config, self._sampler):
-            warnings.warn(
+            warn(
                 f"transformers and the sampler both apply {' and '.join(twice)}: pass "
-                f"{twice[0]}=None to generate, or use tokensampler.hf.generate",
-                stacklevel=2,
+                f"{twice[0]}=None to generate, or use tokensampler.hf.generate"
             )
         unseen = [
             name
@@ -125,7 +115,7 @@ class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         ]
         if unseen and not self._has_warned:
             self._has_warned = True
-            warn_of_unseen(own, unseen, stacklevel=2)
+            warn_of_unseen(own, unseen)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self._options.items())

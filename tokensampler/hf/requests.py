@@ -66,10 +66,11 @@ class Requests:
             "seeds": self.shared.seed if seeds is None and self.shared else _seeds(seeds),
             "stream": _streams(stream),
             "generated": _generated(generated),
-            "grammar": _grammars(grammar),
+            "grammar": _plain(grammar),
         }
         self.resumes = bool(self._values["generated"])
-        self.has_grammar = any(each is not None for each in _listed(self._values["grammar"]))
+        grammars = grammar if isinstance(grammar, list | tuple) else [grammar]
+        self.has_grammar = any(each is not None for each in grammars)
         # A pipeline makes several batches of the prompts, and the lists run on through them.
         self.in_batches = False
         self.prompts_done = 0
@@ -179,44 +180,26 @@ def _seeds(seeds: Key | None) -> Key | None:
 
 
 def _streams(stream: Key | None) -> int | list[int] | None:
-    def checked(value: Any) -> int:
-        return ts.Sampler().start(stream=value).stream
-
-    given = _plain(stream)
-    if isinstance(given, list):
-        return [checked(each) for each in given]
-    return None if given is None else checked(given)
+    if isinstance(given := _plain(stream), list):
+        return [_started(stream=each).stream for each in given]
+    return None if given is None else _started(stream=given).stream
 
 
 def _generated(generated: Ids | None) -> tuple[int, ...] | list[tuple[int, ...]]:
     """A tuple of ids for all rows, or a list of them."""
-
-    def checked(ids: Any) -> tuple[int, ...]:
-        return tuple(ts.Sampler().start(generated=ids).tokens)
-
     given = _plain(generated)
     if isinstance(given, list) and given and isinstance(_plain(given[0]), list | None):
-        return [checked(each) for each in given]
-    return checked(given)
+        return [tuple(_started(generated=each).tokens) for each in given]
+    return tuple(_started(generated=given).tokens)
 
 
-def _grammars(grammar: object) -> object:
-    given = _plain(grammar)
-    for each in _listed(given):
-        if each is not None and not hasattr(each, "matcher"):
-            raise TypeError(
-                "grammar must be a tokensampler.grammar.Grammar, or a list with one or None for "
-                f"each prompt, but is {grammar!r:.60}"
-            )
-    return given
+def _started(**arguments: Any) -> ts.Generation:
+    """Have `start` check these, before the model runs."""
+    return ts.Sampler().start(**arguments)
 
 
 def end_tokens(grammar: Constraint | None) -> tuple[int, ...]:
     return getattr(grammar, "end_tokens", ())
-
-
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
 
 
 def _plain(value: object) -> object:

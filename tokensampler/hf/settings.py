@@ -36,7 +36,6 @@ _NEVER = {
     "continuous_batching_config": _NO_CONTINUOUS_BATCHING,
     "custom_generate": "another decoding loop need not call the sampler",
 }
-_CHECKED_IN_A_PROCESSOR = ("num_beams", "assistant_ensemble_weight", "watermarking_config")
 # Models whose own loop does not draw one token a row from the last logits processor's scores.
 _OWN_LOOPS = {
     "csm": "its depth decoder draws all codebooks but the first, and calls no logits processor",
@@ -123,12 +122,6 @@ def refuse_ignored(settings: Mapping[str, object], samplers: Sequence[Sampler]) 
             problems.append(f"{name}={value!r:.60} ({why})")
     if problems:
         raise ValueError(f"a sampler cannot be combined with {' or '.join(problems)}")
-
-
-def refuse_in_processor(config: GenerationConfig, sampler: Sampler) -> None:
-    """Of a merged config, in which a model's default temperature and the like are no fault."""
-    settings = {name: getattr(config, name, None) for name in _CHECKED_IN_A_PROCESSOR}
-    refuse_ignored(settings, [sampler])
 
 
 def _why_ignored(name: str, value: object, samplers: Sequence[Sampler]) -> str | None:

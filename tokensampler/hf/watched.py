@@ -33,7 +33,7 @@ _REPLACE_A_DEFAULT = (EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria)
 
 
 class WatchedCall(GenerateCall):
-    """The ids of a loop's first step are its prompt."""
+    """The logits processor that `hf.generate` adds. A loop's prompt is the ids it first shows."""
 
     def __init__(
         self,

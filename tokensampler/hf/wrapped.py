@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -48,25 +47,6 @@ def _flatten(processor: object) -> list[Processor]:
     return [processor]
 
 
-class _CallTurns:
-    """Lets one thread at a time run the processors."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        _all_turns.add(self)
-
-
-def _unlock_all() -> None:
-    """A forked child has none of the threads that held a lock, so nobody would release it."""
-    for turns in _all_turns:
-        turns.lock = threading.Lock()
-
-
-_all_turns: "weakref.WeakSet[_CallTurns]" = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):  # Windows does not fork
-    os.register_at_fork(after_in_child=_unlock_all)
-
-
 class Wrapped:
     """Gives processors what transformers would: int64 ids [rows, n], float32 scores [rows, V]."""
 
@@ -76,8 +56,9 @@ class Wrapped:
             Template(each) if not stateless and may_keep_state(each) else None
             for each in processors
         ]
-        # The copies of `for_request` share the stateless processors, so they share this too.
-        self._turns = _CallTurns()
+        # The copies of `for_request` share the stateless processors, and so this lock. Each process
+        # has its own, since a forked child lacks the thread that may have held its parent's.
+        self._locks: dict[int, threading.Lock] = {}
         self._reset(one_request=False)
 
     def _reset(self, one_request: bool) -> None:
@@ -99,7 +80,7 @@ class Wrapped:
         shape = tuple(values.shape)
         rows = values.reshape(-1, shape[-1])
         if len(rows):
-            with self._turns.lock, torch.no_grad():
+            with self._locks.setdefault(os.getpid(), threading.Lock()), torch.no_grad():
                 rows = self._process(tokens, rows, shape[:-1])
         return in_framework_of(scores, rows.reshape(shape))
 
