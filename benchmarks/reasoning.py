@@ -92,7 +92,7 @@ class TimedParser:
         self.seconds = 0.0
         self.is_error, self.is_accepting = parser.is_error, parser.is_accepting
         self.rollback, self.compute_ff_bytes = parser.rollback, parser.compute_ff_bytes
-        self.consume_tokens = self._timed(parser.consume_tokens)
+        self.consume_token = self._timed(parser.consume_token)
         self.validate_tokens = self._timed(parser.validate_tokens)
         self.unsafe_compute_mask_ptr = self._timed(parser.unsafe_compute_mask_ptr)
 
