@@ -1,8 +1,11 @@
-"""What comes from outside the package: the extras' libraries, and models."""
+"""What comes from outside the package: the extras' libraries, their processors, and models."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+_Array = TypeVar("_Array")
 
 
 @contextlib.contextmanager
@@ -14,6 +17,21 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise ModuleNotFoundError(
             f"this needs the {extra} extra: pip install 'tokensampler[{extra}]' ({error})",
             name=error.name,
+        ) from error
+
+
+def call_processor(
+    processor: Callable[[_Array, _Array], _Array], ids: _Array, scores: _Array
+) -> _Array:
+    """Call a user's logits processor. If one of transformers fails, say that it needs wrapping."""
+    try:
+        return processor(ids, scores)
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        if not type(processor).__module__.startswith("transformers."):
+            raise
+        raise TypeError(
+            f"{type(processor).__name__} failed ({error}). It takes only torch ids [rows, length] "
+            "and scores [rows, V]: tokensampler.hf.wrap(processor) gives it those"
         ) from error
 
 

@@ -5,20 +5,13 @@ from typing import cast
 from tokensampler.arrays import Array, Tensor, find_framework, snapshot
 from tokensampler.backends.request import Request, history
 from tokensampler.backends.text import Text, is_texts
+from tokensampler.extras import call_processor
 from tokensampler.typing import Hook
 
 
 def call_hook(hook: Hook, scores: Array, request: Request) -> Array:
     framework, shape, ids = request.framework, tuple(scores.shape), _ids_for(request, scores)
-    try:
-        result = hook(ids, scores)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        if not type(hook).__module__.startswith("transformers."):
-            raise
-        raise TypeError(
-            f"{type(hook).__name__} failed ({error}). It takes only torch ids [rows, length] and "
-            "scores [rows, V]: tokensampler.hf.wrap(processor) gives it those"
-        ) from error
+    result = call_processor(hook, ids, scores)
     if getattr(find_framework(result), "name", None) != framework.name:
         raise TypeError(
             f"the hook {hook!r} must return a {framework.name} array, "

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 
 from tokensampler import Hook
+from tokensampler.extras import call_processor
 
 
 def for_request(processors: object) -> list[Hook]:
@@ -23,15 +24,7 @@ def for_request(processors: object) -> list[Hook]:
 def run(processors: Iterable[Hook], tokens: mx.array, scores: mx.array) -> mx.array:
     rows = scores.shape[:-1]
     for processor in processors:
-        try:
-            scores = processor(tokens, scores)
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
-            if not type(processor).__module__.startswith("transformers."):
-                raise
-            raise TypeError(
-                f"{type(processor).__name__} failed ({error}). It takes only torch tensors: "
-                "tokensampler.hf.wrap(processor) gives it those"
-            ) from error
+        scores = call_processor(processor, tokens, scores)
     if not isinstance(scores, mx.array) or scores.shape[:-1] != rows:
         raise TypeError(
             "logits_processors must return MLX scores [1, V], but returned "
