@@ -22,6 +22,7 @@ from tokensampler.controls.spelling import Spelling
 NOT_TEXT = "\ufffd"  # what broken UTF-8 decodes to. No phrase holds it, so it also parts texts.
 _CODE_BITS = 21
 _LAST_CASED = 0x1E943  # no later character has another case
+_HEAD = 3  # so many first characters of each phrase are kept in a set, which spares most searches
 _CACHE_BYTES = 8 << 20  # for the masks of one list of phrases
 
 # The longest end of the text that begins a phrase, the bytes of an unfinished character, and the
@@ -67,6 +68,7 @@ class Search:
         silent = spelling.special | {ids[0] for ids in each if len(ids) == 1}
         self._texts = texts = _shared_texts(spelling, ignore_case, silent)
         self._phrases = sorted(set(map(texts.fold, phrases)))
+        self._heads = {phrase[: n + 1] for phrase in self._phrases for n in range(_HEAD)}
         # A marker can hold a plain word, as gpt-oss's holds "final". After the marker's special
         # token, that word is no part of the text, so no phrase bans it.
         self._in_markers = {
@@ -86,8 +88,8 @@ class Search:
         text, unfinished = self._texts.read(state[1], token)
         marker = token if token in self._texts.silent else None
         for begun in self._beginnings(state[0]):
-            if self._is_beginning(begun + text):
-                return begun + text, unfinished, marker
+            if (longer := begun + text)[:_HEAD] in self._heads and self._is_beginning(longer):
+                return longer, unfinished, marker
         return next(iter(self._beginnings(text)), ""), unfinished, marker
 
     def _mask(self, state: State, size: int) -> bitmasks.Words | None:
@@ -109,7 +111,8 @@ class Search:
 
     def _find_beginnings(self, text: str) -> list[str]:
         """Each end of the text that a longer phrase starts with, the longest first."""
-        return [text[start:] for start in range(len(text)) if self._is_beginning(text[start:])]
+        ends = [text[i:] for i in range(len(text)) if text[i : i + _HEAD] in self._heads]
+        return list(filter(self._is_beginning, ends))
 
     def _is_beginning(self, text: str) -> bool:
         place = bisect.bisect_right(self._phrases, text)
