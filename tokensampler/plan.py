@@ -2,9 +2,8 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,10 +35,13 @@ class Step(NamedTuple):
     values: tuple[float, ...] = ()
 
 
-def sequences_in(ids: tuple[int, ...]) -> list[list[int]]:
+def sequences_in(ids: tuple[int, ...]) -> Iterator[list[int]]:
     """The sequences in a step's ids, each of which is ended by -1."""
-    ends = [-1] + [i for i, token in enumerate(ids) if token < 0]
-    return [list(ids[start + 1 : end]) for start, end in pairwise(ends)]
+    start = 0
+    while start < len(ids):
+        end = ids.index(-1, start)
+        yield list(ids[start:end])
+        start = end + 1
 
 
 def _reach(step: Step) -> float:

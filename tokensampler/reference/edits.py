@@ -76,7 +76,7 @@ def dry(
     """Penalise each token that would extend a repeat of at least `allowed` tokens."""
     if multiplier == 0:
         return
-    history, breakers = row.recent(window, spares_prompt), sequences_in(ids)
+    history, breakers = row.recent(window, spares_prompt), list(sequences_in(ids))
     limit = _tokens_since_breaker(history, breakers)
     longest: dict[int, int] = {}
     for end in range(1, len(history)):

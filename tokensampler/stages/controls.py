@@ -38,7 +38,7 @@ class BannedSequences(Stage):
         if not all(text.strip(" ") for text in texts):
             raise ValueError("phrases must each hold some text, but one is empty")
         forms = (space + text.lstrip(" ") for text in texts for space in ("", " "))
-        return cls([tokenizer.encode(form, add_special_tokens=False) for form in forms])
+        return cls([tuple(tokenizer.encode(form, add_special_tokens=False)) for form in forms])
 
     def _step(self) -> Step:
         return Step(self._op, (), as_step_ids(self.sequences))

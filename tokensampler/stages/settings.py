@@ -1,10 +1,11 @@
 """Checks of settings. An error names the setting, the value given and what is allowed."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -73,9 +74,9 @@ def token_ids(name: str, ids: Any) -> tuple[int, ...]:
         ids = ids.tolist()
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise TypeError(f"{name} must be a collection of token ids, but is {ids!r}")
-    ids = list(ids)
+    ids = tuple(ids)
     if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < VOCABULARY_LIMIT:
-        return tuple(ids)
+        return cast(tuple[int, ...], ids)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise TypeError(f"{name} must hold integer token ids, but holds {token!r}")
@@ -112,7 +113,7 @@ def token_sequences(
 
 
 def as_step_ids(sequences: Iterable[Any]) -> tuple[int, ...]:
-    return tuple(token for sequence in sequences for token in (*sequence, -1))
+    return tuple(itertools.chain.from_iterable((*sequence, -1) for sequence in sequences))
 
 
 def prompt_ids(prompt: Any, name: str = "prompt") -> tuple[int, ...] | None:

@@ -137,7 +137,7 @@ def _edit(step: Step, temperature: float, most_seen: int) -> _Edit:
     if step.op == Op.NO_REPEAT_NGRAM:
         return _Edit(_NGRAMS, [-np.inf], [int(step.settings[0])])
     if step.op == Op.BANNED_SEQUENCES:
-        return _sequences(sequences_in(step.ids))
+        return _sequences(list(sequences_in(step.ids)))
     if step.op == Op.MIN_TOKENS:
         return _Edit(_MINIMUM, [-np.inf], sorted(step.ids))
     if step.op == Op.THINKING_BUDGET:

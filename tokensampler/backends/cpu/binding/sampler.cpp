@@ -19,14 +19,14 @@ using StepFields = std::tuple<std::string, int, std::vector<int32_t>, std::vecto
 PyTypeObject* outcome_type;
 PyObject* no_arguments;
 
-void make_plan(Plan* place, const std::vector<StepFields>& steps, std::vector<double> settings,
+void make_plan(Plan* place, std::vector<StepFields> steps, std::vector<double> settings,
                size_t settings_rows, size_t reach, bool needs_history) {
   if (settings_rows && settings.size() != settings_rows * steps.size() * kSettingsPerStep) {
     throw nb::value_error("the settings do not fit the steps");
   }
   Plan plan = {{}, std::move(settings), settings_rows, reach, needs_history};
-  for (const auto& [name, kind, ids, values] : steps) {
-    plan.steps.emplace_back(named(name), Kind(kind), ids, values);
+  for (auto& [name, kind, ids, values] : steps) {
+    plan.steps.emplace_back(named(name), Kind(kind), std::move(ids), std::move(values));
   }
   new (place) Plan(std::move(plan));
 }

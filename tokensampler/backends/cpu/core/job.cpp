@@ -44,14 +44,17 @@ Step::Step(Op step_op, Kind step_kind, std::vector<int32_t> token_ids, std::vect
     for (const int32_t token : ids) banned.add(token);
   }
   if (op != named("banned_sequences")) return;
-  for (const Sequence& sequence : std::exchange(sequences, {})) {
-    if (sequence.size() == 1) {
-      banned.add(sequence[0]);
+  ids = std::vector<int32_t>();  // they can be millions, and only the sequences are read
+  for (Sequence& key : std::exchange(sequences, {})) {
+    const int32_t last = key.back();
+    if (key.size() == 1) {
+      banned.add(last);
       continue;
     }
-    Sequence& key = sequences.emplace_back(sequence.rbegin() + 1, sequence.rend());
-    longest_context = std::max(longest_context, key.size());
-    key.insert(key.end(), {-1, sequence.back()});
+    longest_context = std::max(longest_context, key.size() - 1);
+    std::reverse(key.begin(), key.end() - 1);
+    key.reserve(key.size() + 1), key.insert(key.end() - 1, -1);
+    sequences.push_back(std::move(key));
   }
   std::sort(sequences.begin(), sequences.end());
 }
