@@ -81,7 +81,8 @@ def test_every_form_of_kept():
     tokens, expected = [[0, 3], [-1, 1]], np.log([[1 / 2, 1], [1, 1 / 3]])
     padded = np.array([[[0, 2, -1], [3, -1, -1]], [[-1, -1, -1], [0, 1, 3]]])
     flags = (padded[..., None] == np.arange(4)).any(axis=2)
-    for kept in [[[0, 2], [3]], [[0, 1, 3]]], padded, torch.tensor(padded), flags:
+    lists = [[[0, 2], [3]], [[0, 1, 3]]]
+    for kept in lists, padded, torch.tensor(padded), flags, flags * 1, flags * 1.0:
         np.testing.assert_allclose(sampler.score(scores, tokens, kept=kept).logprob, expected, 1e-6)
     one = sampler.score(scores[0], [0, 1], kept=[[0, 2], [3]])
     assert one.logprob.tolist() == pytest.approx([np.log(1 / 2), -np.inf])

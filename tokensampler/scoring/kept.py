@@ -73,7 +73,9 @@ class KeptIds:
 
     def _ids(self, given: Any) -> NDArray[np.int32]:
         ids = to_numpy(given)
-        if ids.dtype == bool and ids.shape == (self._size,):  # a row of `kept_mask`
+        # A row of `kept_mask`, perhaps cast: as ids, so many zeros and ones would only repeat.
+        is_row = ids.shape == (self._size,)
+        if is_row and (ids.dtype == bool or (self._size > 2 and ((ids == 0) | (ids == 1)).all())):
             ids = np.flatnonzero(ids)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise TypeError(f"{_FORM}, but one set has shape {ids.shape} and dtype {ids.dtype}")
