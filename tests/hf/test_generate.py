@@ -344,6 +344,40 @@ def test_what_would_be_ignored_is_refused_by_name(model, encode, name, value):
 
 
 @pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("watermarking_config", transformers.WatermarkingConfig()),
+        ("no_repeat_ngram_window_size", 9),
+    ],
+)
+def test_a_default_of_the_model_that_would_act_after_the_draw_is_refused(
+    model, encode, name, value
+):
+    sampler = ts.Sampler(seed=1)
+    setattr(model.generation_config, name, value)
+    with pytest.raises(ValueError, match=f"{name}=.* after the draw"):
+        new_tokens(model, sampler, encode("a"))
+    tokens = new_tokens(model, sampler, encode("a"), **{name: None})
+    assert tokens == [by_hand(model, sampler, b"a", STEPS)]
+
+
+def test_the_history_follows_a_processor_that_the_model_puts_last(model, encode):
+    def b_at_first(input_ids, scores):
+        is_first = input_ids.shape[1] == 1
+        return scores.index_fill(1, torch.tensor([ord("b")]), 1) if is_first else scores
+
+    class Overruling(type(model)):
+        def _get_logits_processor(self, *args, **kwargs):
+            processors = super()._get_logits_processor(*args, **kwargs)
+            return transformers.LogitsProcessorList([*processors, b_at_first])
+
+    # "a" is drawn until "b" has been seen, and "b" from then on.
+    sampler = ts.Sampler(temperature=0, logit_bias={ord("b"): 50}, presence_penalty=-99)
+    model.__class__ = Overruling
+    assert new_tokens(model, sampler, encode("a")) == [[ord("b")] * STEPS]
+
+
+@pytest.mark.parametrize(
     ("kwargs", "message"),
     [
         ({"seeds": [1]}, "one for each of the 2 prompts"),

@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 import tokensampler as ts
-from tokensampler.hf.hooks import WholeBatch, is_hook
+from tokensampler.hf.hooks import WholeBatch, has_hooks, is_hook
 from tokensampler.hf.requests import Sample, split
 
 _LEAST_DOUBT = 1e-30  # what a token that is certain leaves to the others
+_NO_PROBS = np.empty(0)
 _IDLE = ts.Sampler(temperature=0, seed=0, on_invalid="ignore")  # for the rows that have ended
 
 
@@ -26,7 +27,7 @@ class LoopFacts(NamedTuple):
     free: bool = False  # it may write any ids, whatever was drawn
     samples: bool = False  # it samples from our scores, where the usual loop takes their argmax
     record: bool = False  # it returns scores, which should be those sampled
-    forgets: bool = False  # it is done with one step's scores before it asks for the next
+    usual: bool = False  # it writes each token drawn, keeps no scores and needs no gradient
     rated: bool = False  # it reads the model's log-probability of each token from our scores
     ends: tuple[int, ...] = ()  # the tokens that are known to end a row
     fewest: int = 0  # its min_new_tokens, if that is left to the sampler
@@ -67,6 +68,8 @@ class Decoding:
         self._ends = frozenset(loop.ends)
         self._next = 0  # the position after the last draw
         self._choice: _Choice | None = None
+        # A step is quicker on NumPy's view of the scores, but a hook has to get tensors.
+        self._views = loop.usual and not any(has_hooks(each.sampler) for each in samples)
         self._whole: WholeBatch | None = None
         # In a free loop, a stage's memory keeps what it learnt from a draw that was not written,
         # which a Generation would forget. Controls run only in a Generation.
@@ -87,9 +90,9 @@ class Decoding:
         if self.loop.rated:
             column = _column(tokens, scores)
             return _on_top(column, scores.softmax(dim=1).gather(1, column), scores)
-        if not scores.is_cpu or scores.dtype is not torch.float32:
+        if not _has_numpy_view(scores):
             return torch.full_like(scores, -math.inf).scatter_(1, _column(tokens, scores), 0.0)
-        if self._choice is None or not self.loop.forgets:
+        if self._choice is None or not self.loop.usual:
             self._choice = _Choice(scores)
         return self._choice.of(tokens)
 
@@ -117,7 +120,7 @@ class Decoding:
         loop, position = self.loop, ids.shape[1] - self.start
         if loop.drafts:
             return self._follow_draft(ids[0, self.start :].tolist())
-        if loop.free and self._whole:
+        if loop.usual or (loop.free and self._whole):
             return True
         # Unless the loop is free, it can have changed only the last token that was drawn.
         sure = 0 if loop.free else max(min(position, self._next) - 1, 0)
@@ -159,8 +162,9 @@ class Decoding:
             draw = ts.draw_batch(self._drawing, scores, logprobs=self._logprobs, probs=probs)
             if draw.errors:
                 raise draw.errors[min(draw.errors)]
-        tokens = (draw.token.reshape(-1) if draw else ts.step(self._drawing, scores)).tolist()
-        logprobs, weights = [None] * len(tokens), np.empty(0)
+        given = scores.numpy() if self._views and _has_numpy_view(scores) else scores
+        tokens = (draw.token.reshape(-1) if draw else ts.step(self._drawing, given)).tolist()
+        logprobs, weights = [None] * len(tokens), _NO_PROBS
         if draw and draw.logprob is not None:
             logprobs = draw.logprob.reshape(-1).tolist()
         if draw and draw.probs is not None:
@@ -169,6 +173,8 @@ class Decoding:
             if row not in self._ended:
                 kept = np.flatnonzero(weights[row] > 0).astype(np.int32) if self._keeps else None
                 own[position:] = [DrawnToken(token, logprobs[row], kept)]
+                if token in self._ends and self.loop.usual:
+                    self.end([row])
             elif own:
                 tokens[row] = own[-1].id  # for a loop that has no padding to write there
         self._next = position + 1
@@ -204,6 +210,10 @@ def real(ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     """Which ids are not padding. With embeddings for a prompt, the mask covers those instead."""
     is_id = ids.cpu() >= 0
     return is_id & (mask.cpu() != 0) if mask is not None and mask.shape == ids.shape else is_id
+
+
+def _has_numpy_view(scores: torch.Tensor) -> bool:
+    return bool(scores.is_cpu and scores.dtype is torch.float32)
 
 
 def _column(tokens: list[int], like: torch.Tensor) -> torch.Tensor:

@@ -15,17 +15,21 @@ def is_hook(stage: object) -> TypeGuard[ts.Hook]:
     return callable(stage) and not isinstance(stage, ts.Stage)
 
 
+def has_hooks(sampler: ts.Sampler) -> bool:
+    thinker = sampler.thinking and sampler.thinking.sampler
+    return any(map(is_hook, sampler.stages)) or bool(thinker and has_hooks(thinker))
+
+
 def with_batch_axis(sampler: ts.Sampler) -> ts.Sampler:
     """The sampler for a Generation, which gives hooks ids [length] and not transformers' rank."""
-    stages = [_with_batch_axis(stage) for stage in sampler.stages]
-    is_same = all(new is old for new, old in zip(stages, sampler.stages, strict=True))
-    return sampler if is_same else sampler.replace(stages=stages)
+    if not has_hooks(sampler):
+        return sampler
+    return sampler.replace(stages=[_with_batch_axis(stage) for stage in sampler.stages])
 
 
 def _with_batch_axis(stage: object) -> object:
     if isinstance(stage, ts.Thinking) and stage.sampler:
-        thinker = with_batch_axis(stage.sampler)
-        return stage if thinker is stage.sampler else stage.with_sampler(thinker)
+        return stage.with_sampler(with_batch_axis(stage.sampler))
     return _BatchOfOne(stage) if is_hook(stage) else stage
 
 

@@ -16,11 +16,16 @@ from tokensampler.hf.decoding import LoopFacts
 from tokensampler.hf.edits import applied_twice, applied_unseen, warn_of_unseen
 from tokensampler.hf.histories import Trail
 from tokensampler.hf.requests import Requests, Sample
-from tokensampler.hf.settings import refuse_ignored, refuse_in_whisper, refuse_own_loop
+from tokensampler.hf.settings import (
+    AFTER_THE_DRAW,
+    refuse_ignored,
+    refuse_in_whisper,
+    refuse_own_loop,
+)
 from tokensampler.typing import Ids, Key
 
 # A processor sees the config with the model's defaults merged in, and its temperature is no fault.
-_CHECKED = ("num_beams", "assistant_ensemble_weight", "watermarking_config")
+_CHECKED = ("num_beams", "assistant_ensemble_weight", *AFTER_THE_DRAW)
 
 
 class SamplerLogitsProcessor(LogitsProcessor):  # type: ignore[misc]

@@ -30,9 +30,15 @@ _NO_FALLBACK = (
     "Whisper's fallback would only draw the same tokens again; leave it out, and transcribe a clip "
     "that fails once more with a hotter Sampler"
 )
+# transformers puts the processors for these after ours, which has left only one token by then.
+AFTER_THE_DRAW = {
+    "watermarking_config": "it would run after the draw; pass None, and make the watermark's "
+    "processor the sampler's last stage, with hf.wrap",
+    "no_repeat_ngram_window_size": "its ban would come after the draw; pass None, and make its "
+    "processor a stage of the sampler, with hf.wrap",
+}
 _NEVER = {
-    "watermarking_config": "it would run after the draw; make the watermark's processor the "
-    "sampler's last stage, with hf.wrap",
+    **AFTER_THE_DRAW,
     "continuous_batching_config": _NO_CONTINUOUS_BATCHING,
     "custom_generate": "another decoding loop need not call the sampler",
 }
@@ -98,7 +104,8 @@ def id_list(setting: int | Sequence[int] | torch.Tensor | None) -> list[int]:
 
 
 def give_way(arguments: GenerateKeywords, samplers: Sequence[Sampler]) -> None:
-    """Turn off the defaults that the samplers replace."""
+    """Turn off the defaults that the samplers replace, and refuse those that they would void."""
+    refuse_ignored({name: arguments[name] for name in AFTER_THE_DRAW}, samplers)
     given, own = arguments.given, arguments.model.generation_config
     twice = [applied_twice(own, sampler) for sampler in samplers]
     for name in {name for names in twice for name in names} - given.keys():

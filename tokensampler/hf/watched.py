@@ -101,7 +101,7 @@ class WatchedCall(GenerateCall):
             self._copies,
             self._drafts,
             record=record,
-            forgets=self._stock and not record and not self._drafts,
+            usual=self._stock and not (record or self._drafts or _adds_its_own(arguments.model)),
             rated=self._clips is not None and arguments["logprob_threshold"] is not None,
             ends=self._ends,
             fewest=self._fewest,
@@ -233,6 +233,12 @@ def _is_stock(model: PreTrainedModel) -> bool:
         and generate.__func__ is GenerationMixin.generate
         and type(generate.__self__)._sample is GenerationMixin._sample  # type: ignore[attr-defined]
     )
+
+
+def _adds_its_own(model: PreTrainedModel) -> bool:
+    """Whether it may have processors after ours, or stopping criteria that are not watched."""
+    names = "_get_logits_processor", "_get_stopping_criteria"
+    return any(getattr(type(model), x, None) is not getattr(GenerationMixin, x) for x in names)
 
 
 def _known_ends(arguments: GenerateKeywords, stock: bool) -> tuple[int, ...]:
