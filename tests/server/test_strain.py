@@ -116,10 +116,13 @@ def test_a_long_text_is_tokenized_in_a_process(lm, monkeypatch):
         chat = functools.partial(lm[1].apply_chat_template, HELLO)
         return lm[1].encode("Åland<end>"), chat(), chat(truncation=True, max_length=3)
 
-    wanted = ids()
+    tokenizing.install()
     monkeypatch.setattr(tokenizing, "LONG_TEXT", 5)
+    wanted, results = ids(), []
+    assert "attention_mask" in lm[1].encode.__self__("outside the server")
     monkeypatch.setattr(tokenizing, "_encode_here", None)
-    assert ids() == wanted
+    SideTask(ids, results.append).join()
+    assert results == [wanted]
 
 
 @pytest.mark.slow

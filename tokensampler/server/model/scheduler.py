@@ -14,7 +14,7 @@ import mlx.core as mx
 
 from tokensampler.server.errors import ApiError, as_api_error, reported
 from tokensampler.server.jobs import Accepted, Cancel, Event, Job, Order, Prepared, Stop
-from tokensampler.server.model import ranks, stock
+from tokensampler.server.model import ranks, stock, tokenizing
 from tokensampler.server.model.alone import Alone
 from tokensampler.server.model.batch import Batched
 from tokensampler.server.model.cache import PromptCache
@@ -46,6 +46,7 @@ class Scheduler:
         self._events: list[tuple[int, Event]] = []
         self._last_step = time.monotonic()
 
+        tokenizing.install()
         self._provider = stock.make_provider(flags)
         self._cache = PromptCache(flags.prompt_cache_size, flags.prompt_cache_bytes)
         self._model: Loaded | None = None

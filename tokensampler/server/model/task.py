@@ -9,7 +9,7 @@ import tokensampler as ts
 from tokensampler.mlx_lm.bridge import Bridge
 from tokensampler.server.errors import as_api_error
 from tokensampler.server.jobs import Event, Job, Progress, Usage
-from tokensampler.server.model import stock, tokenizing  # noqa: F401 - it acts on import
+from tokensampler.server.model import stock
 from tokensampler.server.model.choice import ChoiceLane
 from tokensampler.server.model.constraints import constraint_for
 from tokensampler.server.model.models import Loaded
