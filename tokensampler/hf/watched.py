@@ -3,8 +3,9 @@
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
@@ -52,6 +53,11 @@ class WatchedCall(GenerateCall):
         self._ends = _known_ends(arguments, self._stock)
         self._trail: Trail | None = None
         self._clips: list[bool] | None = None
+        # transformers asks for the signature of `processor.__call__` at every step. Working that
+        # out for a method costs as much as the draw, so this equal callable has it ready.
+        ready = functools.partial(WatchedCall.__call__, cast(WatchedCall, weakref.proxy(self)))
+        vars(ready)["__signature__"] = inspect.signature(ready)
+        vars(self)["__call__"] = ready
 
     def hand_over(self) -> Callable[..., object]:
         """Make the arguments lead to this processor, and give the `generate` to call with them."""
