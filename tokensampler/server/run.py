@@ -1,6 +1,7 @@
 """The server's life: load the model, listen, and end at the first SIGINT or SIGTERM."""
 
 import argparse
+import gc
 import logging
 import os
 import socket
@@ -64,6 +65,7 @@ def serve(flags: argparse.Namespace) -> None:
     logging.basicConfig(level=flags.log_level, handlers=[handler])
     maybe_set_recommended_wired_limit()
     sys.setswitchinterval(_SWITCH_INTERVAL)
+    gc.freeze()  # a full collection would stop every request while it walks the libraries' objects
 
     scheduler = Scheduler(flags)
     scheduler.thread.start()
