@@ -26,8 +26,7 @@ MB = 10**6
 # The seconds of each case. The later ones take that long to reach the model.
 SECONDS = [3, 3, 3, 3, 8, 8, 12, 40]
 LONG_PROMPT = "a prompt of 8 MB"
-# A token's keys and values in float32, twice, since the cache is copied each time that it grows.
-CACHE_BYTES = 2 * 2 * 4 * CONFIG["hidden_size"] * CONFIG["num_hidden_layers"]
+CACHE_BYTES = 2 * 4 * CONFIG["hidden_size"] * CONFIG["num_hidden_layers"]  # of a token, in float32
 
 
 class Strain(NamedTuple):
@@ -145,9 +144,9 @@ def main(options: Options) -> None:
         "A request of 3 tokens beside each heavy request for 3 to 40 seconds, as a multiple of "
         "its time beside one stream. The mean is weighted by time, so that one long stall shows. "
         "The memory is that of the server and its workers. For the long prompt it leaves out the "
-        "workers, one of which tokenizes it, and the KV cache with its copy as it grows. The model "
-        "is a random Llama of one layer, with one token for each byte. Its prompts need no "
-        "attention, so a part of one takes far less than with a real model."
+        "workers, one of which tokenizes it, and the KV cache. The model is a random Llama of one "
+        "layer, with one token for each byte. Its prompts need no attention, so a part of one "
+        "takes far less than with a real model."
     )
     with tempfile.TemporaryDirectory() as folder, serving(OURS, save_tiny_llama(folder)) as server:
         beside(server, [encoded(STREAM)], 0)
