@@ -98,6 +98,7 @@ def test_a_request_is_prepared_beside_the_others(client, fields):
 
 
 def test_a_stopped_task_ends_at_its_next_text(lm):
+    tokenizing.install()
     is_stopped, encoded = threading.Event(), []
 
     def work():

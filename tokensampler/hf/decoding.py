@@ -67,7 +67,7 @@ class Decoding:
         self._ended: set[int] = set()
         self._ends = frozenset(loop.ends)
         self._next = 0  # the position after the last draw
-        self._choice: _Choice | None = None
+        self._one_hot: _OneHot | None = None
         # A step is quicker on NumPy's view of the scores, but a hook has to get tensors.
         self._views = loop.usual and not any(has_hooks(each.sampler) for each in samples)
         self._whole: WholeBatch | None = None
@@ -92,9 +92,9 @@ class Decoding:
             return _on_top(column, scores.softmax(dim=1).gather(1, column), scores)
         if not _has_numpy_view(scores):
             return torch.full_like(scores, -math.inf).scatter_(1, _column(tokens, scores), 0.0)
-        if self._choice is None or not self.loop.usual:
-            self._choice = _Choice(scores)
-        return self._choice.of(tokens)
+        if self._one_hot is None or not self.loop.usual:
+            self._one_hot = _OneHot(scores)
+        return self._one_hot.of(tokens)
 
     def propose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Scores with the token drawn on top at its own probability: an assistant model stops
@@ -190,7 +190,7 @@ class Decoding:
         return torch.from_numpy(logprobs)
 
 
-class _Choice:
+class _OneHot:
     """The scores that `choose` gives on a CPU. Filling them anew, or indexing them through torch,
     would cost as much as the draw."""
 
