@@ -85,14 +85,15 @@ struct Total {
   Ledger& ledger;
   size_t blocks;
   Mass above = 0;
-  std::optional<Bounds> rough = {};
+  bool is_rough = false;
+  Bounds rough = {};
 
   Bounds bounds() const {
-    if (rough) return *rough;
+    if (is_rough) return rough;
     const Bounds below = ledger.bounds(0, blocks);
     return {below.lower + double(above), below.gap};
   }
-  void tighten(double gap) { rough.reset(), ledger.tighten(0, blocks, gap); }
+  void tighten(double gap) { is_rough = false, ledger.tighten(0, blocks, gap); }
   Mass exact() { return above + ledger.exact(0, blocks); }
 };
 
@@ -267,8 +268,9 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     const Head head = {*tokens, weights, total_of(weights, tokens->size)};
     // An estimate's error grows with the mass estimated. The head's mass is known exactly, so the
     // ledger is opened on the tail alone.
-    if (!guessed_total || total.rough || total.bounds().gap > kLeftOut * dropped * *guessed_total) {
-      work.ledger.open(row, scale, {score}), total.above = head.mass, total.rough.reset();
+    if (!guessed_total || total.is_rough ||
+        total.bounds().gap > kLeftOut * dropped * *guessed_total) {
+      work.ledger.open(row, scale, {score}), total.above = head.mass, total.is_rough = false;
     }
     if (may_skip_tail && !guessed_total) {
       const auto token = draw_without_total(work, share, head, score, total.bounds(), *draw);
@@ -276,7 +278,7 @@ inline std::optional<Cut> nucleus(Workspace& work, uint64_t share, const ComingD
     }
     if (has_long_tail && may_hold_the_cut(head, share, total.bounds())) {
       if (!rough) rough = rough_mass(row);
-      total.rough = bounds_with_head(row, *rough, head);
+      total.rough = bounds_with_head(row, *rough, head), total.is_rough = true;
     }
     if (holds_the_cut(head, share, total)) return nucleus_in_head(work, share, head, total, draw);
 
